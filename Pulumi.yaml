@@ -1,0 +1,28 @@
+name: gpulab
+description: A GPU lab that is ready for profilers
+main: infra/
+runtime:
+  name: python
+  options:
+    virtualenv: ../.venv
+options:
+  # A preemption or the run limit stops the VM behind Pulumi's back.
+  refresh: always
+# Every setting is optional. docs/labs.md describes them; gpulab/lab/settings.py checks them.
+config:
+  gpu:
+    type: string
+    default: t4
+    description: t4, l4, a100-40gb, a100-80gb, h100, h200 or b200
+  spot:
+    type: boolean
+    default: true
+    description: Cheaper, but Google may stop the VM at any time
+  diskGb:
+    type: integer
+    default: 128
+    description: Size of the boot disk
+  runLimit:
+    type: string
+    default: 4h
+    description: Google stops the VM this long after each start

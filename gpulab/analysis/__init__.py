@@ -1,0 +1,1 @@
+"""From a session's tables to its summary and findings."""

@@ -1,0 +1,31 @@
+"""The one kind of failure that users see."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class GpulabError(Exception):
+    """What went wrong, what to do next, and any output that shows it."""
+
+    def __init__(self, cause: str, next_step: str, evidence: str = "") -> None:
+        super().__init__(cause, next_step, evidence)
+        self.cause = cause
+        self.next_step = next_step
+        self.evidence = evidence
+
+    def __str__(self) -> str:
+        return "\n".join(part for part in (self.cause, self.evidence, self.next_step) if part)
+
+
+def suggest(typed: str, choices: Iterable[str]) -> str:
+    """A next step for a name that is not one of the choices."""
+    names = list(choices)
+    nearest = difflib.get_close_matches(typed, names, n=1)
+    guess = f"Did you mean {nearest[0]}? " if nearest else ""
+    return f"{guess}Choose from: {', '.join(names)}."
+
+
+def last_lines(text: str, count: int = 20) -> str:
+    return "\n".join(line[:500] for line in text.strip().splitlines()[-count:])

@@ -1,0 +1,101 @@
+"""Puts gpulab.remote on a host and calls it."""
+
+import io
+import json
+import os
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections import deque
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import IO, Any
+
+from gpulab.errors import GpulabError
+from gpulab.hosts.base import Host, OnLine
+from gpulab.remote.files import ARCHIVE_FOLLOWS
+
+LONGEST_ANSWER = 1 << 20
+
+
+def _ignore(line: str) -> None:
+    pass
+
+
+class Agent:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        bootstrap = resources.files("gpulab.remote").joinpath("bootstrap.py").read_text()
+        with tempfile.TemporaryFile() as stdout:
+            self._path = self._run(["-c", bootstrap], _application(), stdout, _ignore)
+
+    def call(self, verb: str, on_line: OnLine = _ignore, /, **arguments: Any) -> Any:
+        """One of gpulab.remote.main.VERBS. Its GpulabError is raised here."""
+        with tempfile.TemporaryFile() as stdout:
+            return self._call(verb, arguments, stdout, on_line)
+
+    def get(self, folder: str, destination: Path) -> None:
+        """Copy a folder's files from the host."""
+        destination.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=destination) as stdout:
+            self._call("pack", {"folder": folder}, stdout, _ignore)
+            stdout.seek(0)
+            stdout.seek(stdout.read(LONGEST_ANSWER).index(ARCHIVE_FOLLOWS) + len(ARCHIVE_FOLLOWS))
+            with tarfile.open(fileobj=stdout, mode="r|") as archive:
+                for member in archive:
+                    _extract(archive, member, destination)
+
+    def _call(self, verb: str, arguments: Any, stdout: IO[bytes], on_line: OnLine) -> Any:
+        request = json.dumps(arguments).encode()
+        answer = json.loads(self._run([self._path, verb], request, stdout, on_line))
+        if "error" in answer:
+            raise GpulabError(**answer["error"])
+        return answer["result"]
+
+    def _run(self, argv: Sequence[str], stdin: bytes, stdout: IO[bytes], on_line: OnLine) -> str:
+        """The last line that the host's Python prints: a login shell may print others first."""
+        recent: deque[str] = deque(maxlen=12)
+
+        def hear(line: str) -> None:
+            if line.strip():
+                recent.append(line)
+                on_line(line)
+
+        if status := self.host.run([self.host.python, "-I", *argv], stdin, stdout, hear):
+            raise GpulabError(
+                f"gpulab's agent failed on {self.host.name} (exit status {status}).",
+                "It needs python3, 3.9 or newer, and a writable ~/.cache or GPULAB_HOME there.",
+                "\n".join(recent),
+            )
+        stdout.seek(max(0, stdout.seek(0, os.SEEK_END) - LONGEST_ANSWER))
+        return stdout.read().splitlines()[-1].decode()
+
+
+def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, destination: Path) -> None:
+    """Plain files inside the destination, and nothing else: the host is not ours to trust."""
+    path = (destination / member.name).resolve()
+    contents = archive.extractfile(member) if member.isfile() else None
+    if contents and path.is_relative_to(destination.resolve()):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            shutil.copyfileobj(contents, file)
+
+
+def _application() -> bytes:
+    """A zip application whose bytes depend on nothing but the sources."""
+    package = resources.files("gpulab")
+    sources = {
+        "__main__.py": "from gpulab.remote.main import main\nmain()\n",
+        "gpulab/__init__.py": "",
+        "gpulab/errors.py": package.joinpath("errors.py").read_text(encoding="utf-8"),
+    }
+    for module in package.joinpath("remote").iterdir():
+        if module.name.endswith(".py"):
+            sources[f"gpulab/remote/{module.name}"] = module.read_text(encoding="utf-8")
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, text in sorted(sources.items()):
+            archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)
+    return packed.getvalue()

@@ -1,0 +1,43 @@
+"""Progress and warnings. They go to standard error, which leaves standard output to results."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.text import Text
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str) -> str:
+    """Text from a program or a trace, without the codes that would drive the terminal."""
+    return ESCAPES.sub("", text)
+
+
+def say(message: str, style: str = "") -> None:
+    console.print(plain(message), style=style)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}", "yellow")
+
+
+@contextmanager
+def stage(title: str) -> Iterator[Callable[[str], None]]:
+    """Announce a step. A terminal also shows the latest line given to the yielded function."""
+    started = time.monotonic()
+    if not console.is_terminal:
+        say(f"{title} ...")
+    with console.status(Text(title)) as spinner:
+
+        def show(line: str) -> None:
+            text = Text.assemble(title, "  ", (plain(line).strip(), "dim"))
+            text.truncate(console.width - 3, overflow="ellipsis")
+            spinner.update(text)
+
+        yield show
+    say(f"{title}: done in {time.monotonic() - started:.1f} s")

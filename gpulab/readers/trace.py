@@ -1,0 +1,175 @@
+"""Reads the files of our own tracer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpulab.readers.demangle import demangle
+from gpulab.readers.files import open_maybe_gzipped
+from gpulab.readers.segment import Damage, Rows, read_chunks
+from gpulab.readers.trace_process import TracedProcess
+from gpulab.session.tables import SHAPE, TableWriter
+
+PATTERN = "trace-*.gpulab*"
+
+CALL_KINDS = pa.array(["unknown", "launch", "copy", "memset", "sync", "range"])
+# CUPTI's codes. An array lives on the device.
+DIRECTIONS = pa.array(["unknown", "HtoD", "DtoH", "DtoD", "HtoH", "PtoP"])
+DIRECTION_OF_CODE = np.array([0, 1, 2, 1, 2, 3, 3, 3, 3, 4, 5])
+HOST_MEMORY = pa.array(["pageable", "pinned"])
+PAGEABLE, PINNED = 1, 2
+IDENTITY = ("host", "pid", "started_ns")
+
+
+def read_traces(paths: Sequence[Path], tables: TableWriter) -> None:
+    """Any number of processes and their segments. Each file is read up to any damage."""
+    trace = _Trace(tables)
+    for path in sorted(paths):
+        segment = _Segment(trace)
+        with open_maybe_gzipped(path) as file:
+            try:
+                for table, rows in read_chunks(file):
+                    getattr(segment, table)(rows)
+            except (Damage, EOFError) as damage:
+                tables.add("warnings", message=f"{path.name} was read only in part: {damage}.")
+            except (IndexError, OverflowError, pa.ArrowInvalid):
+                message = f"{path.name} was read only in part: it holds impossible values."
+                tables.add("warnings", message=message)
+    for process in trace.processes.values():
+        process.write(tables)
+
+
+class _Trace:
+    """What the files share."""
+
+    def __init__(self, tables: TableWriter) -> None:
+        self.tables = tables
+        self.processes: dict[tuple[str | None, ...], TracedProcess] = {}
+        self._frames: dict[tuple[int | None, str, str, int], int] = {}
+
+    def process(self, facts: dict[str, str]) -> TracedProcess:
+        identity = tuple(facts.get(key) for key in IDENTITY)
+        return self.processes.setdefault(identity, TracedProcess(len(self.processes)))
+
+    def frame(self, caller: int | None, file: str, function: str, line: int) -> int:
+        key = (caller, file, function, line)
+        if key not in self._frames:
+            frame = self._frames[key] = len(self._frames) + 1
+            known_line = line if 0 < line < 2**31 else None
+            self.tables.add(
+                "frames", frame=frame, caller=caller, file=file, function=function, line=known_line
+            )
+        return self._frames[key]
+
+
+class _Segment:
+    """One file, with a method for each of its tables. Its IDs count from 1 and end with it."""
+
+    def __init__(self, trace: _Trace) -> None:
+        self._trace = trace
+        self._known_process: TracedProcess | None = None
+        self._strings = [""]
+        self._frames = [0]
+        self._sites = np.zeros((1, 6), np.int64)
+        self._shapes = np.zeros((1, 12), np.int64)
+
+    def strings(self, texts: list[str]) -> None:
+        self._strings += texts
+
+    def frames(self, rows: Rows) -> None:
+        for caller, file, function, line in rows.tolist():
+            function_name = demangle(self._strings[function])
+            caller_id = self._frames[caller] or None
+            self._frames.append(
+                self._trace.frame(caller_id, self._strings[file], function_name, line)
+            )
+
+    def sites(self, rows: Rows) -> None:
+        rows[:, 5] = [self._frames[frame] for frame in rows[:, 5].tolist()]
+        self._sites = np.concatenate([self._sites, rows])
+
+    def shapes(self, rows: Rows) -> None:
+        self._shapes = np.concatenate([self._shapes, rows])
+
+    def facts(self, rows: Rows) -> None:
+        facts = {self._strings[key]: self._strings[value] for key, value in rows.tolist()}
+        self._known_process = self._known_process or self._trace.process(facts)
+        self._process.facts |= facts
+
+    def devices(self, rows: Rows) -> None:
+        for device, name, uuid, memory, multiprocessors, major, minor in rows.tolist():
+            self._process.devices[int(np.int32(device))] = {
+                "name": self._strings[name],
+                "uuid": self._strings[uuid],
+                "memory_bytes": memory,
+                "multiprocessors": int(np.int32(multiprocessors)),
+                "capability": f"{major}.{minor}",
+            }
+
+    def calls(self, rows: Rows) -> None:
+        kind, thread, _, api, _, stack = self._use_sites(rows[:, 3])
+        columns = {"thread": thread, "kind": _coded(kind, CALL_KINDS), "api": self._texts(api)}
+        self._extend("calls", rows, columns | {"stack": pa.array(stack, mask=stack == 0)})
+
+    def kernels(self, rows: Rows) -> None:
+        name, device, stream, *shape, in_graph = self._shapes[rows[:, 3]].T
+        columns = {"name": self._texts(name, symbols=True), "device": device, "stream": stream}
+        columns |= dict(zip(SHAPE, shape, strict=True))
+        self._extend("kernels", rows, columns | {"in_graph": in_graph != 0})
+
+    def copies(self, rows: Rows) -> None:
+        device, stream, size, kind, source, target = rows[:, 3:].T
+        pageable = (source == PAGEABLE) | (target == PAGEABLE)
+        pinned = (source == PINNED) | (target == PINNED)
+        memory = pa.array(np.where(pageable, 0, 1), mask=~(pageable | pinned))
+        known_kind = np.where(kind < len(DIRECTION_OF_CODE), kind, 0)
+        columns = {"device": device, "stream": stream, "bytes": size}
+        columns["direction"] = _coded(DIRECTION_OF_CODE[known_kind], DIRECTIONS)
+        self._extend("copies", rows, columns | {"host_memory": _coded(memory, HOST_MEMORY)})
+
+    def memsets(self, rows: Rows) -> None:
+        device, stream, size = rows[:, 3:].T
+        self._extend("memsets", rows, {"device": device, "stream": stream, "bytes": size})
+
+    def range_begins(self, rows: Rows) -> None:
+        _, thread, _, name, domain, _ = self._use_sites(rows[:, 2])
+        columns = {"start_ns": rows[:, 0], "range": rows[:, 1], "thread": thread}
+        columns |= {"domain": self._texts(domain), "name": self._texts(name)}
+        self._process.range_begins.append(pa.table(columns))
+
+    def range_ends(self, rows: Rows) -> None:
+        self._process.range_ends.append(rows)
+
+    def losses(self, rows: Rows) -> None:
+        self._process.losses |= dict(rows.tolist())
+
+    def timeline(self, rows: Rows) -> None:
+        self._process.follow(rows)
+
+    @property
+    def _process(self) -> TracedProcess:
+        if not self._known_process:
+            raise Damage("it does not say which process wrote it")
+        return self._known_process
+
+    def _use_sites(self, ids: Rows) -> Rows:
+        for _, thread, thread_name, *_ in self._sites[np.unique(ids)].tolist():
+            self._process.threads[thread] = self._strings[thread_name]
+        return self._sites[ids].T
+
+    def _texts(self, ids: Rows, symbols: bool = False) -> Any:
+        used, codes = np.unique(ids, return_inverse=True)
+        texts = [self._strings[i] for i in used.tolist()]
+        return _coded(codes, pa.array(map(demangle, texts) if symbols else texts, pa.string()))
+
+    def _extend(self, table: str, rows: Rows, columns: dict[str, Any]) -> None:
+        start, correlation, duration = rows[:, :3].T
+        span = {"start_ns": start, "correlation": correlation, "duration_ns": duration}
+        self._trace.tables.extend(table, {"process": self._process.number, **span, **columns})
+
+
+def _coded(codes: Any, texts: Any) -> Any:
+    return pa.DictionaryArray.from_arrays(codes, texts)

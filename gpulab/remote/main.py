@@ -1,0 +1,57 @@
+"""The agent: `python3 agent.pyz VERB`, with the verb's arguments as JSON on standard input.
+
+The answer is JSON on the last line of standard output. Standard error carries progress, and an
+empty line every few seconds so that a silent host can be told from a busy one.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from gpulab.errors import GpulabError
+from gpulab.remote import build, environment, facts, files, packages, runner
+from gpulab.remote.commands import report
+
+HEARTBEAT_SECONDS = 3
+
+VERBS: dict[str, Callable[..., Any]] = {
+    "facts": facts.gather,
+    "await-boot": facts.await_boot,
+    "install-packages": packages.install,
+    "environment": environment.make,
+    "find-python": environment.find_python,
+    "build": build.build,
+    "store": files.store,
+    "pack": files.pack,
+    "remove": files.remove,
+    "start": runner.start,
+    "supervise": runner.supervise,
+    "follow": runner.follow,
+    "stop": runner.stop,
+}
+
+
+def beat() -> None:
+    while True:
+        time.sleep(HEARTBEAT_SECONDS)
+        report("")
+
+
+def main() -> None:
+    threading.Thread(target=beat, daemon=True).start()
+    answer: dict[str, Any]
+    try:
+        answer = {"result": VERBS[sys.argv[1]](**json.load(sys.stdin))}
+    except GpulabError as error:
+        answer = {"error": vars(error)}
+    except OSError as error:
+        advice = "Check permissions and free space there; GPULAB_HOME moves gpulab's folder."
+        answer = {"error": vars(GpulabError(f"On the host: {error}.", advice))}
+    except KeyboardInterrupt:
+        sys.exit(130)
+    print(f"\n{json.dumps(answer)}")

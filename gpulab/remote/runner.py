@@ -1,0 +1,174 @@
+"""Runs one pass, detached from the connection that asked for it.
+
+A supervisor process owns the GPU locks, the deadline and the clean-up. In the pass's folder it
+keeps output.log and status.json, and holds a lock on .alive for as long as it lives.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gpulab.errors import GpulabError
+from gpulab.remote.cache import write_json
+from gpulab.remote.commands import report
+
+LOG = "output.log"
+STATUS = "status.json"
+ALIVE = ".alive"
+GRACE_SECONDS = 10
+POLL_SECONDS = 0.05
+
+
+class Ended(Exception):
+    """The pass is cut short; the argument is its final state."""
+
+
+def start(folder: str, **job: Any) -> None:
+    """Hand the job to a supervisor. It goes through a pipe, since its environment may be secret."""
+    Path(folder).mkdir(mode=0o700, parents=True)
+    with (Path(folder) / ALIVE).open("w") as alive, (Path(folder) / LOG).open("w"):
+        fcntl.flock(alive, fcntl.LOCK_EX)
+        supervisor = subprocess.Popen(
+            [sys.executable, "-I", sys.argv[0], "supervise"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            pass_fds=[alive.fileno()],
+        )
+        alive.write(str(supervisor.pid))
+    assert supervisor.stdin
+    with supervisor.stdin as pipe:
+        pipe.write(json.dumps({"folder": folder, **job}).encode())
+
+
+def supervise(
+    folder: str,
+    argv: list[str],
+    env: dict[str, str],
+    path_first: list[str],
+    gpus: list[str],
+    timeout_seconds: float,
+) -> None:
+    def end(number: int, _frame: object) -> None:
+        _ignore_signals()
+        raise Ended("timed out" if number == signal.SIGALRM else "stopped")
+
+    signal.signal(signal.SIGTERM, end)
+    signal.signal(signal.SIGALRM, end)
+    env = {**os.environ, **env, "PATH": os.pathsep.join([*path_first, *os.get_exec_path()])}
+    status: dict[str, Any] = {"state": "waiting"}
+    workload = None
+    with contextlib.ExitStack() as held, (Path(folder) / LOG).open("ab") as log:
+        try:
+            for gpu in sorted(gpus):
+                write_json(Path(folder) / STATUS, status)
+                held.enter_context(_gpu_lock(gpu))
+            status.update(state="running", started_ns=time.time_ns())
+            write_json(Path(folder) / STATUS, status)
+            signal.setitimer(signal.ITIMER_REAL, timeout_seconds)
+            began = time.monotonic_ns()
+            workload = subprocess.Popen(
+                argv,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+            exit_code = workload.wait()
+            _ignore_signals()
+            status.update(state="exited", exit_code=exit_code, wall_ns=time.monotonic_ns() - began)
+        except Ended as ended:
+            status.update(state=ended.args[0])
+        except OSError as error:
+            log.write(f"{error}\n".encode())
+            status.update(state="exited", exit_code=127)
+        if workload:
+            _end_process_group(workload)
+    write_json(Path(folder) / STATUS, status)
+
+
+def follow(folder: str) -> dict[str, Any]:
+    """Report the pass's output until it ends, and return its status."""
+    with (Path(folder) / LOG).open("rb") as log:
+        while _supervisor(folder):
+            unread = Path(log.name).stat().st_size - log.tell()
+            log.seek(max(0, unread - 4096), os.SEEK_CUR)
+            lines = log.read().decode(errors="replace").strip().splitlines()
+            if lines:
+                report(lines[-1])
+            elif _status(folder)["state"] == "waiting":
+                report("waiting for another session to finish with the GPU")
+            time.sleep(POLL_SECONDS)
+    status = _status(folder)
+    if status["state"] in ("starting", "waiting", "running"):
+        status["state"] = "lost"  # the supervisor was killed, or the host restarted
+    return status
+
+
+def stop(folder: str) -> dict[str, Any]:
+    if not (Path(folder) / ALIVE).exists():
+        raise GpulabError(f"No pass was started in {folder}.", "Nothing needs stopping.")
+    supervisor = _supervisor(folder)
+    if supervisor:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(supervisor, signal.SIGTERM)
+    return follow(folder)
+
+
+def _ignore_signals() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+
+
+def _status(folder: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads((Path(folder) / STATUS).read_text()))
+    except FileNotFoundError:
+        return {"state": "starting"}
+
+
+def _supervisor(folder: str) -> int | None:
+    with (Path(folder) / ALIVE).open() as alive:
+        try:
+            fcntl.flock(alive, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return int(alive.read())
+    return None
+
+
+@contextlib.contextmanager
+def _gpu_lock(uuid: str) -> Iterator[None]:
+    """One pass at a time on a GPU, across all of the host's users."""
+    path = Path(tempfile.gettempdir()) / f"gpulab-{uuid}.lock"
+    # Linux refuses O_CREAT on another user's file in /tmp, so creating is a step of its own.
+    with contextlib.suppress(FileExistsError):
+        path.touch(exist_ok=False)
+        path.chmod(0o644)
+    with path.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _end_process_group(leader: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + GRACE_SECONDS
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader.pid, signal.SIGTERM)
+        while time.monotonic() < deadline:
+            leader.poll()
+            os.killpg(leader.pid, 0)
+            time.sleep(POLL_SECONDS)
+        os.killpg(leader.pid, signal.SIGKILL)
+    leader.wait()

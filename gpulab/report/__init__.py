@@ -1,0 +1,1 @@
+"""A summary for people: in the terminal, and as one page."""

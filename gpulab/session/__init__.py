@@ -1,0 +1,1 @@
+"""A session folder: its manifest and its tables."""

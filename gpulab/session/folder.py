@@ -1,0 +1,101 @@
+"""Making and opening session folders."""
+
+import contextlib
+import glob
+import itertools
+import json
+import os
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from gpulab.errors import GpulabError
+from gpulab.session.manifest import Manifest
+from gpulab.session.tables import SCHEMAS
+
+SUMMARY = "summary.json"
+REPORT = "report.html"
+TABLES = "tables"
+
+# The first of these that a session has is its profile.
+PROFILE_PASSES = ("trace", "torch", "baseline")
+
+
+class Session:
+    """A session's manifest, summary and tables."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = Manifest.load(folder)
+        self.passes = [name for name in PROFILE_PASSES if (folder / name / TABLES).is_dir()]
+        self._database = duckdb.connect(
+            config={"autoinstall_known_extensions": False, "temp_directory": ""}
+        )
+        self._database.execute("SET enable_progress_bar = false")
+        for schema in ["main", *self.passes]:
+            source = schema if schema != "main" else next(iter(self.passes), schema)
+            self._add_views(schema, folder / source / TABLES)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        if not (self.folder / SUMMARY).exists():
+            raise GpulabError(
+                f"{self.folder} has no summary: the session is {self.manifest.state}.",
+                "See the output.log of its last pass.",
+            )
+        return dict(json.loads((self.folder / SUMMARY).read_bytes()))
+
+    def query(self, sql: str, *parameters: Any) -> list[dict[str, Any]]:
+        """Rows of a DuckDB query, with `?` for each parameter.
+
+        `kernels` is the profile's table; `baseline.ranges` is a named pass's.
+        """
+        result = self._database.execute(sql, parameters)
+        names = [column[0] for column in result.description]
+        return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
+
+    def _add_views(self, schema: str, tables: Path) -> None:
+        self._database.execute(f"CREATE SCHEMA IF NOT EXISTS {schema}")
+        for table, columns in SCHEMAS.items():
+            path = tables / f"{table}.parquet"
+            # DuckDB takes [ and * in a path for a pattern.
+            rows = (
+                self._database.read_parquet(glob.escape(str(path)))
+                if path.exists()
+                else self._database.from_arrow(columns.empty_table())
+            )
+            rows.create_view(f"_{schema}_{table}")
+            self._database.execute(f"CREATE VIEW {schema}.{table} AS FROM _{schema}_{table}")
+
+
+def open_session(folder: str | os.PathLike[str]) -> Session:
+    return Session(Path(folder).expanduser().absolute())
+
+
+def check_out_folder(out: str | None) -> None:
+    folder = Path(out or "").expanduser()
+    if out and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise GpulabError(f"{out} is not an empty folder.", "Give --out a new one.")
+
+
+def create_folder(out: str | None, label: str) -> Path:
+    """The folder that --out names, or a new one under ./sessions. Nothing is ever overwritten."""
+    if out:
+        check_out_folder(out)
+        folder = Path(out).expanduser().absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    slug = re.sub(r"[^a-z0-9]+", "-", label.lower())[:32].strip("-")
+    stem = f"{datetime.now():%Y%m%d-%H%M%S}-{slug}"
+    sessions = Path.cwd() / "sessions"
+    sessions.mkdir(exist_ok=True)
+    for attempt in itertools.count(1):
+        folder = sessions / (stem if attempt == 1 else f"{stem}-{attempt}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder

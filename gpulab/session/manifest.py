@@ -1,0 +1,106 @@
+"""manifest.json: what was run, where, and how it went."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field
+
+from gpulab.errors import GpulabError
+from gpulab.remote.cache import write_json
+
+FILE = "manifest.json"
+FORMAT_VERSION = 1
+
+
+class Gpu(BaseModel):
+    uuid: str
+    name: str
+    driver: str
+    memory_bytes: int | None
+
+
+class HostFacts(BaseModel):
+    hostname: str
+    system: str
+    release: str
+    machine: str
+    cpus: int
+    python: str
+    home: str
+    gpus: list[Gpu]
+    gpu_problem: str | None
+    counters_restricted: bool | None
+    has_compiler: bool
+    has_venv: bool
+
+
+class Workload(BaseModel):
+    """One of model, command and file is set."""
+
+    model: str | None = None
+    weights: str | None = None
+    steps: int | None = None
+    command: str | None = None
+    file: str | None = None
+    python: str | None = None
+    packages: list[str] = []
+    details: dict[str, Any] = {}
+
+    @property
+    def label(self) -> str:
+        random = " (random weights)" if self.weights == "random" else ""
+        return f"{self.model or self.command or self.file}{random}"
+
+
+class Pass(BaseModel):
+    state: str = "running"
+    argv: list[str] = []
+    started_ns: int | None = None
+    wall_ns: int | None = None
+    exit_code: int | None = None
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    created: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+    state: Literal["running", "complete", "failed", "interrupted"] = "running"
+    workload: Workload
+    host_name: str | None = None
+    host: HostFacts | None = None
+    lab: dict[str, Any] | None = None
+    tracer: dict[str, str] | None = None
+    passes: dict[str, Pass] = {}
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / FILE, self.model_dump(mode="json"))
+
+    @contextmanager
+    def tracking(self, folder: Path) -> Iterator[None]:
+        """Record how the work in this block ends. A killed session stays "running"."""
+        self.save(folder)
+        try:
+            yield
+            self.state = "complete"
+        except BaseException as error:
+            self.state = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+            raise
+        finally:
+            self.save(folder)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        try:
+            stored = json.loads((folder / FILE).read_bytes())
+            if stored["format_version"] > FORMAT_VERSION:
+                raise GpulabError(f"{folder} was written by a newer gpulab.", "Update gpulab.")
+            return cls.model_validate(stored)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise GpulabError(
+                f"{folder} is not a session: its {FILE} is missing or damaged.",
+                "Give a folder that `profile` or `analyze` wrote.",
+                str(error),
+            ) from error

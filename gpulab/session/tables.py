@@ -1,0 +1,123 @@
+"""The tables that every reader fills and all analysis reads. docs/sessions.md describes them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+ROWS_PER_GROUP = 500_000
+TEXT = pa.dictionary(pa.int32(), pa.string())
+INT, LONG, FLAG = pa.int32(), pa.int64(), pa.bool_()
+
+_SPAN = {"process": INT, "start_ns": LONG, "duration_ns": LONG}
+_WORK = {**_SPAN, "correlation": LONG, "device": INT, "stream": LONG}
+SHAPE = ["grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z", "registers", "shared_bytes"]
+
+COLUMNS: dict[str, dict[str, Any]] = {
+    "kernels": {**_WORK, "name": TEXT, **dict.fromkeys(SHAPE, INT), "in_graph": FLAG},
+    "copies": {**_WORK, "bytes": LONG, "direction": TEXT, "host_memory": TEXT},
+    "memsets": {**_WORK, "bytes": LONG},
+    "calls": {
+        **_SPAN,
+        "correlation": LONG,
+        "thread": LONG,
+        "kind": TEXT,
+        "api": TEXT,
+        "stack": INT,
+    },
+    "ranges": {**_SPAN, "thread": LONG, "domain": TEXT, "name": TEXT},
+    "operators": {**_SPAN, "thread": LONG, "self_ns": LONG, "name": TEXT},
+    "frames": {"frame": INT, "caller": INT, "file": TEXT, "function": TEXT, "line": INT},
+    "threads": {"process": INT, "thread": LONG, "name": TEXT},
+    "processes": {
+        "process": INT,
+        "pid": LONG,
+        "host": TEXT,
+        "program": TEXT,
+        "capture": TEXT,
+        "observed_ns": LONG,
+        "captured_ns": LONG,
+        "stacks": TEXT,
+        "cupti": TEXT,
+    },
+    "devices": {
+        "process": INT,
+        "device": INT,
+        "name": TEXT,
+        "uuid": TEXT,
+        "memory_bytes": LONG,
+        "multiprocessors": INT,
+        "capability": TEXT,
+    },
+    "losses": {"process": INT, "reason": TEXT, "count": LONG},
+    "warnings": {"message": TEXT},
+}
+SCHEMAS = {name: pa.schema(columns) for name, columns in COLUMNS.items()}
+RISING = ("start_ns", "correlation")
+
+
+class TableWriter:
+    """Streams rows into one Parquet file for each table that gets any."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._rows: dict[str, list[dict[str, Any]]] = {name: [] for name in SCHEMAS}
+        self._batches: dict[str, list[pa.Table]] = {name: [] for name in SCHEMAS}
+        self._files: dict[str, pq.ParquetWriter] = {}
+
+    def add(self, table: str, **row: Any) -> None:
+        """One row. Columns that are left out are null."""
+        self._rows[table].append(row)
+        if len(self._rows[table]) >= ROWS_PER_GROUP // 10:
+            self._batch_rows(table)
+
+    def extend(self, table: str, columns: Mapping[str, Any]) -> None:
+        """Many rows, as an array for each column, or an integer that all of them share."""
+        count = len(columns["start_ns"])
+        arrays = [columns[name] for name in SCHEMAS[table].names]
+        arrays = [np.full(count, a) if isinstance(a, int) else a for a in arrays]
+        self._append(table, pa.table(arrays, SCHEMAS[table].names).cast(SCHEMAS[table]))
+
+    def __enter__(self) -> Self:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        try:
+            for table in SCHEMAS if kind is None else ():
+                self._batch_rows(table)
+                self._write_group(table)
+        finally:
+            for file in self._files.values():
+                file.close()
+
+    def _batch_rows(self, table: str) -> None:
+        rows, self._rows[table] = self._rows[table], []
+        self._append(table, pa.Table.from_pylist(rows, SCHEMAS[table]))
+
+    def _append(self, table: str, batch: pa.Table) -> None:
+        if len(batch):
+            self._batches[table].append(batch)
+        if sum(map(len, self._batches[table])) >= ROWS_PER_GROUP:
+            self._write_group(table)
+
+    def _write_group(self, table: str) -> None:
+        batches, self._batches[table] = self._batches[table], []
+        if not batches:
+            return
+        if table not in self._files:
+            names = SCHEMAS[table].names
+            self._files[table] = pq.ParquetWriter(
+                self._folder / f"{table}.parquet",
+                SCHEMAS[table],
+                compression="zstd",
+                use_dictionary=[name for name in names if name not in RISING],
+                column_encoding={name: "DELTA_BINARY_PACKED" for name in names if name in RISING},
+            )
+        self._files[table].write_table(pa.concat_tables(batches).unify_dictionaries())

@@ -1,0 +1,41 @@
+"""Quantities as people type and read them."""
+
+import re
+
+from gpulab.errors import GpulabError
+
+SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+DURATION_PART = (
+    r"(\d{1,9}(?:\.\d+)?) *(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?) *"
+)
+
+
+def parse_duration(text: str) -> int:
+    """Whole seconds in "4h", "90 min" or "1h30m"."""
+    lowered = text.strip().lower()
+    if not re.fullmatch(f"(?:{DURATION_PART})+", lowered):
+        raise GpulabError(
+            f"{text!r} is not a length of time.", "Give a number and a unit: 90s, 30m, 4h or 1h30m."
+        )
+    parts = re.findall(DURATION_PART, lowered)
+    return round(sum(float(number) * SECONDS[unit[0]] for number, unit in parts))
+
+
+def format_time(nanoseconds: float) -> str:
+    return _scaled(nanoseconds, ["ns", "µs", "ms", "s"])
+
+
+def format_bytes(count: float) -> str:
+    return _scaled(count, ["B", "kB", "MB", "GB", "TB"])
+
+
+def format_share(share: float) -> str:
+    return f"{share:.1%}" if share < 0.0995 else f"{share:.0%}"
+
+
+def _scaled(value: float, units: list[str]) -> str:
+    for unit in units[:-1]:
+        if abs(value) < 999.5:
+            return f"{value:.3g} {unit}"
+        value /= 1000
+    return f"{value:.3g} {units[-1]}" if abs(value) < 999.5 else f"{value:,.0f} {units[-1]}"

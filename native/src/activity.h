@@ -1,0 +1,53 @@
+// The buffers that CUPTI fills with GPU work, and the records in them.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <unordered_map>
+
+#include "correlations.h"
+#include "cupti_library.h"
+#include "recorder.h"
+#include "window.h"
+
+namespace gpulab {
+
+class Activity {
+ public:
+  Activity(const CuptiLibrary& cupti, Recorder& recorder, const Window& window,
+           const Correlations& correlations);
+
+  void lend(uint8_t** buffer, size_t* size);
+  void take_back(uint8_t* buffer, size_t filled);
+  void count_dropped();
+  bool has_lent() const { return has_lent_; }
+
+  // drained() turns true once every buffer that is out at mark() has come back.
+  void mark();
+  bool drained();
+
+ private:
+  struct Loan {
+    size_t size;
+    uint64_t marks_before;
+  };
+
+  // Returns the GPU time of the record.
+  int64_t read(const CUpti_Activity& record);
+  template <typename Record, typename Keep>
+  int64_t read_work(const CUpti_Activity& record, Keep keep);
+
+  const CuptiLibrary& cupti_;
+  Recorder& recorder_;
+  const Window& window_;
+  const Correlations& correlations_;
+  std::atomic<size_t> next_size_;
+  std::atomic<bool> has_lent_{false};
+
+  std::mutex mutex_;  // never held while calling CUPTI, which may be waiting for a buffer
+  std::unordered_map<uint8_t*, Loan> loans_;
+  size_t lent_bytes_ = 0;
+  uint64_t marks_ = 0;
+};
+
+}  // namespace gpulab

@@ -1,0 +1,240 @@
+#include "collector.h"
+
+#include <fnmatch.h>
+
+#include <utility>
+
+#include "guest.h"
+#include "probes.h"
+
+namespace gpulab {
+namespace {
+
+// CUPTI's buffer callbacks take no argument of ours.
+std::atomic<Collector*> the_collector{nullptr};
+
+constexpr CUpti_ActivityKind kWorkKinds[] = {
+    CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2,
+    CUPTI_ACTIVITY_KIND_MEMSET};
+
+// Runtime calls end in these driver calls and share their correlation IDs. Hooking nothing else
+// is what keeps tracing cheap: PyTorch makes a dozen other calls for each launch. Matching by name
+// also finds the variants that a CUPTI newer than our headers has.
+constexpr std::pair<const char*, SiteKind> kHooks[] = {
+    {"cuLaunchKernel*", SiteKind::kLaunch},    {"cuLaunchCooperativeKernel*", SiteKind::kLaunch},
+    {"cuGraphLaunch*", SiteKind::kLaunch},     {"cuMemcpy*", SiteKind::kCopy},
+    {"cuMemset*", SiteKind::kMemset},          {"cuCtxSynchronize*", SiteKind::kSync},
+    {"cuStreamSynchronize*", SiteKind::kSync}, {"cuEventSynchronize*", SiteKind::kSync}};
+constexpr uint32_t kCallbackIdsToTry = CUPTI_DRIVER_TRACE_CBID_SIZE + 512;
+
+// CUPTI_ACTIVITY_ATTR_PER_THREAD_ACTIVITY_BUFFER, which older headers lack.
+constexpr auto kPerThreadBuffers = static_cast<CUpti_ActivityAttribute>(9);
+
+std::unique_ptr<StackSource> stack_source(Stacks stacks) {
+  if (stacks == Stacks::kPython) return python_stacks();
+  if (stacks == Stacks::kNative) return native_stacks();
+  return std::make_unique<NoStacks>("switched off");
+}
+
+}  // namespace
+
+void report_problem(Recorder& recorder, const std::string& problem) {
+  diagnose(problem);
+  recorder.fact("problem", problem);
+}
+
+Collector::Collector(const Settings& settings, Recorder& recorder, Window& window)
+    : capture_(settings.capture),
+      recorder_(recorder),
+      window_(window),
+      cupti_(settings.cupti_path),
+      stacks_(stack_source(settings.stacks)),
+      activity_(cupti_, recorder, window, correlations_) {
+  recorder.fact("cupti_path", cupti_.path);
+  recorder.fact("cupti_version", std::to_string(cupti_.version));
+  recorder.fact("stacks", stacks_->name());
+  the_collector = this;
+}
+
+void Collector::forget() { the_collector = nullptr; }
+
+template <typename Change>
+void Collector::change_state(Change change) {
+  const std::lock_guard lock(mutex_);
+  try {
+    change();
+  } catch (const std::exception& error) {
+    report_problem(recorder_, error.what());
+    stop();
+  }
+}
+
+void Collector::listen() {
+  change_state([&] {
+    if (state_ == State::kDetached) subscribe();
+  });
+}
+
+void Collector::trace() {
+  change_state([&] {
+    detach_wanted_ = false;
+    if (state_ == State::kDetached) subscribe();
+    if (state_ == State::kListening) enable_activity();
+  });
+}
+
+// In this order, so that collect() never sees a closed window whose buffers it does not await.
+void Collector::close_window() {
+  activity_.mark();
+  window_.close();
+}
+
+bool Collector::collect() {
+  const std::lock_guard lock(mutex_);
+  if (state_ != State::kTracing) return false;
+  // A flush before CUPTI has asked for any buffer can hang.
+  if (activity_.has_lent()) cupti_.cuptiActivityFlushAll(0);
+  activity_.count_dropped();
+  if (window_.serial()) return false;
+  if (!activity_.drained()) return true;
+  disable_activity();
+  // Once used, CUPTI slows every CUDA call until it is finalised, which crashes with graphs
+  // before 12.6. Windows that the program opens come too often for it to pay.
+  detach_wanted_ = capture_ == Capture::kTimed && cupti_.version >= kCupti12_6;
+  return false;
+}
+
+void Collector::finish() {
+  const std::lock_guard lock(mutex_);
+  if (state_ == State::kTracing) {
+    if (activity_.has_lent()) cupti_.cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+    activity_.count_dropped();
+  }
+  stop();
+}
+
+void Collector::find_apis() {
+  apis_.resize(kCallbackIdsToTry);
+  for (uint32_t id = 1; id < kCallbackIdsToTry; ++id) {
+    const char* name = nullptr;
+    if (cupti_.cuptiGetCallbackName(CUPTI_CB_DOMAIN_DRIVER_API, id, &name) != CUPTI_SUCCESS ||
+        !name)
+      continue;
+    for (const auto& [pattern, kind] : kHooks) {
+      if (fnmatch(pattern, name, 0) == 0) apis_[id] = {name, kind};
+    }
+  }
+  // Some libraries call these in a loop, so they are hooked only on request.
+  if (capture_ == Capture::kProfilerApi) {
+    apis_[CUPTI_DRIVER_TRACE_CBID_cuProfilerStart].control = Control::kProfilerStart;
+    apis_[CUPTI_DRIVER_TRACE_CBID_cuProfilerStop].control = Control::kProfilerStop;
+  }
+}
+
+// Subscribing comes first: it is the call that fails if another profiler is in the process.
+void Collector::subscribe() {
+  cupti_.check(cupti_.cuptiSubscribe(&subscriber_, callback, nullptr), "cuptiSubscribe");
+  state_ = State::kListening;
+  if (apis_.empty()) {
+    find_apis();
+  } else {
+    correlations_.start_over();
+  }
+  for (uint32_t id = 0; id < apis_.size(); ++id) {
+    if (apis_[id].kind == SiteKind::kNone && apis_[id].control == Control::kNone) continue;
+    cupti_.check(cupti_.cuptiEnableCallback(1, subscriber_, CUPTI_CB_DOMAIN_DRIVER_API, id),
+                 "cuptiEnableCallback");
+  }
+  if (cupti_.version >= kCupti12_4) {
+    // A flush retires a thread's own buffer. A shared one stays open on a GPU that never idles.
+    uint8_t on = 1;
+    size_t size = sizeof on;
+    cupti_.cuptiActivitySetAttribute(kPerThreadBuffers, &size, &on);
+  }
+  cupti_.check(cupti_.cuptiActivityRegisterCallbacks(buffer_requested, buffer_completed),
+               "cuptiActivityRegisterCallbacks");
+}
+
+void Collector::enable_activity() {
+  state_ = State::kTracing;
+  cupti_.cuptiActivityEnable(CUPTI_ACTIVITY_KIND_DEVICE);  // only names are lost without it
+  for (const CUpti_ActivityKind kind : kWorkKinds)
+    cupti_.check(cupti_.cuptiActivityEnable(kind), "cuptiActivityEnable");
+}
+
+void Collector::disable_activity() {
+  for (const CUpti_ActivityKind kind : kWorkKinds) cupti_.cuptiActivityDisable(kind);
+  state_ = State::kListening;
+}
+
+void Collector::stop() {
+  if (state_ == State::kTracing) disable_activity();
+  if (state_ == State::kListening) cupti_.cuptiUnsubscribe(subscriber_);
+  state_ = State::kStopped;
+  detach_wanted_ = false;
+}
+
+// CUPTI may only be finalised as an API call returns. The end of a wait is the safest such place:
+// the program is not capturing a graph there, and has just let the GPU catch up.
+void Collector::detach_if_wanted() {
+  if (!detach_wanted_.load(std::memory_order_relaxed)) return;
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || !detach_wanted_.exchange(false)) return;
+  if (cupti_.cuptiFinalize() == CUPTI_SUCCESS) state_ = State::kDetached;
+}
+
+void Collector::on_call(const Api& api, const CUpti_CallbackData& call) {
+  uint64_t& start = *call.correlationData;
+  if (call.callbackSite == CUPTI_API_ENTER) {
+    start = window_.admit(correlations_.advance(call.correlationId)) ? now_ns() : 0;
+    return;
+  }
+  if (*static_cast<const CUresult*>(call.functionReturnValue) != CUDA_SUCCESS) return;
+  if (start) {
+    // The stack is read on the way out, when the GPU already has its work.
+    const Span span{static_cast<int64_t>(start), now_ns(), correlations_.widen(call.correlationId)};
+    if (api.kind == SiteKind::kLaunch) probe_launch(span.correlation, api.name.c_str());
+    recorder_.call(span, api.kind, api.name, *stacks_);
+  }
+  if (api.kind == SiteKind::kSync) detach_if_wanted();
+}
+
+void Collector::on_control(Control control) {
+  const bool start = control == Control::kProfilerStart;
+  if (profiler_started_.exchange(start) == start) return;
+  if (start) {
+    window_.open();
+    trace();
+  } else {
+    close_window();
+  }
+}
+
+void Collector::callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id,
+                         const void* data) {
+  guarded([&] {
+    Collector* self = the_collector;
+    if (!self || domain != CUPTI_CB_DOMAIN_DRIVER_API || id >= self->apis_.size()) return;
+    const Api& api = self->apis_[id];
+    const auto& call = *static_cast<const CUpti_CallbackData*>(data);
+    if (api.kind != SiteKind::kNone) self->on_call(api, call);
+    if (api.control != Control::kNone && call.callbackSite == CUPTI_API_EXIT)
+      self->on_control(api.control);
+  });
+}
+
+void Collector::buffer_requested(uint8_t** buffer, size_t* size, size_t* most_records) {
+  *buffer = nullptr;
+  *size = *most_records = 0;
+  guarded([&] {
+    if (Collector* self = the_collector) self->activity_.lend(buffer, size);
+  });
+}
+
+void Collector::buffer_completed(CUcontext, uint32_t, uint8_t* buffer, size_t, size_t filled) {
+  guarded([&] {
+    if (Collector* self = the_collector) self->activity_.take_back(buffer, filled);
+  });
+}
+
+}  // namespace gpulab

@@ -1,0 +1,85 @@
+// Attaches to CUPTI, records the driver calls that start or await GPU work, and lets go again.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "activity.h"
+#include "correlations.h"
+#include "cupti_library.h"
+#include "recorder.h"
+#include "settings.h"
+#include "stack.h"
+#include "window.h"
+
+namespace gpulab {
+
+// Lock order: this class's mutex, then any call into CUPTI, then Activity, Window and Recorder.
+class Collector {
+ public:
+  // Loads CUPTI, or throws.
+  Collector(const Settings& settings, Recorder& recorder, Window& window);
+
+  // A failure in either is reported, and is final.
+  void listen();  // for cudaProfilerStart
+  void trace();
+
+  // The writer's regular visit: collects finished work, and switches CUPTI off if no window needs
+  // it. True while a closed window's work is still awaited.
+  bool collect();
+  void close_window();
+
+  // Collects all there is, finished or not, and stops for good.
+  void finish();
+
+  // The parent's collector means nothing in a forked child.
+  static void forget();
+
+ private:
+  enum class State { kDetached, kListening, kTracing, kStopped };
+  enum class Control { kNone, kProfilerStart, kProfilerStop };
+
+  struct Api {
+    std::string name;
+    SiteKind kind = SiteKind::kNone;
+    Control control = Control::kNone;
+  };
+
+  template <typename Change>
+  void change_state(Change change);
+  void find_apis();
+  void subscribe();
+  void enable_activity();
+  void disable_activity();
+  void stop();
+  void detach_if_wanted();
+  void on_call(const Api& api, const CUpti_CallbackData& call);
+  void on_control(Control control);
+
+  static void CUPTIAPI callback(void*, CUpti_CallbackDomain, CUpti_CallbackId, const void*);
+  static void CUPTIAPI buffer_requested(uint8_t**, size_t*, size_t*);
+  static void CUPTIAPI buffer_completed(CUcontext, uint32_t, uint8_t*, size_t, size_t);
+
+  const Capture capture_;
+  Recorder& recorder_;
+  Window& window_;
+  const CuptiLibrary cupti_;
+  const std::unique_ptr<StackSource> stacks_;
+  Correlations correlations_;
+  Activity activity_;
+  std::vector<Api> apis_;  // by callback ID
+
+  std::mutex mutex_;
+  State state_ = State::kDetached;
+  CUpti_SubscriberHandle subscriber_ = nullptr;
+  std::atomic<bool> detach_wanted_{false};
+  std::atomic<bool> profiler_started_{false};
+};
+
+// Says on standard error and in the trace why GPU work is missing from it.
+void report_problem(Recorder& recorder, const std::string& problem);
+
+}  // namespace gpulab

@@ -1,0 +1,48 @@
+// libcupti, found at run time: the tracer is linked against nothing of NVIDIA's.
+#pragma once
+
+#include <cupti.h>
+
+#include <string>
+
+namespace gpulab {
+
+#define GPULAB_CUPTI_FUNCTIONS(X)      \
+  X(cuptiActivityDisable)              \
+  X(cuptiActivityEnable)               \
+  X(cuptiActivityFlushAll)             \
+  X(cuptiActivityGetNextRecord)        \
+  X(cuptiActivityGetNumDroppedRecords) \
+  X(cuptiActivityRegisterCallbacks)    \
+  X(cuptiActivitySetAttribute)         \
+  X(cuptiEnableCallback)               \
+  X(cuptiFinalize)                     \
+  X(cuptiGetCallbackName)              \
+  X(cuptiGetResultString)              \
+  X(cuptiGetVersion)                   \
+  X(cuptiSubscribe)                    \
+  X(cuptiUnsubscribe)
+
+// Values of cuptiGetVersion.
+constexpr uint32_t kCupti12_0 = 18;
+constexpr uint32_t kCupti12_4 = 22;
+constexpr uint32_t kCupti12_6 = 24;
+constexpr uint32_t kCupti12_9 = 27;
+constexpr uint32_t kCupti14_0 = 140000;
+
+struct CuptiLibrary {
+  // An empty path asks for the process's own copy, or else the one that matches its CUDA.
+  explicit CuptiLibrary(const std::string& chosen_path);
+
+  // Throws unless the result is a success.
+  void check(CUptiResult result, const char* action) const;
+
+  std::string path;
+  uint32_t version = 0;
+
+#define GPULAB_DECLARE(name) decltype(&::name) name;
+  GPULAB_CUPTI_FUNCTIONS(GPULAB_DECLARE)
+#undef GPULAB_DECLARE
+};
+
+}  // namespace gpulab

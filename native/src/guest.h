@@ -1,0 +1,46 @@
+// House rules for code that runs inside somebody else's process.
+#pragma once
+
+#include <signal.h>
+
+#include <cerrno>
+#include <cstdint>
+#include <ctime>
+#include <exception>
+#include <string_view>
+
+namespace gpulab {
+
+// CUPTI stamps GPU work with this clock too.
+inline int64_t now_ns() {
+  timespec time;
+  clock_gettime(CLOCK_REALTIME, &time);
+  return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
+}
+
+// Prints the first message that a process is given, on standard error, and no other.
+void diagnose(std::string_view message);
+
+// Wraps every entry from the program: no exception escapes and errno is left as it was.
+template <typename Body>
+void guarded(Body&& body) {
+  const int program_errno = errno;
+  try {
+    body();
+  } catch (const std::exception& error) {
+    diagnose(error.what());
+  }
+  errno = program_errno;
+}
+
+// Blocks this thread's signals for a scope. Threads started meanwhile keep them blocked.
+class SignalsBlocked {
+ public:
+  SignalsBlocked();
+  ~SignalsBlocked();
+
+ private:
+  sigset_t previous_;
+};
+
+}  // namespace gpulab

@@ -1,0 +1,206 @@
+#include "recorder.h"
+
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <utility>
+
+#include "guest.h"
+#include "hash.h"
+
+namespace gpulab {
+namespace {
+
+// With activity.cpp's budget these keep the tracer under 64 MB; docs/tracer.md has the sum.
+constexpr size_t kMaxBatchBytes = 4 << 20;
+constexpr size_t kMaxIds = 128 << 10;
+constexpr size_t kMaxTextBytes = 16 << 10;
+
+thread_local long cached_thread_id = 0;
+
+long thread_id() {
+  if (!cached_thread_id) cached_thread_id = syscall(SYS_gettid);
+  return cached_thread_id;
+}
+
+std::string thread_name() {
+  char name[17] = "";
+  prctl(PR_GET_NAME, name);
+  return name;
+}
+
+}  // namespace
+
+void forget_thread_id() { cached_thread_id = 0; }
+
+void Recorder::call(const Span& span, SiteKind kind, const std::string& api,
+                    const StackSource& stacks) {
+  const uint64_t key =
+      key_of(kSites, thread_id(), reinterpret_cast<uintptr_t>(&api), stacks.fingerprint());
+  std::unique_lock lock(mutex_);
+  if (!admit()) return;
+  uint32_t site = find(key);
+  if (!site) {
+    lock.unlock();
+    const std::vector<Frame> frames = stacks.frames();
+    lock.lock();
+    site = define_site(key, kind, api, "", frames);
+  }
+  batch_.calls.add(span.start, span.correlation, span.end - span.start, site);
+}
+
+void Recorder::kernel(const Span& span, const KernelShape& s) {
+  const uint64_t key =
+      key_of(kShapes, s.name, s.stream.device, s.stream.id, s.grid[0], s.grid[1], s.grid[2],
+             s.block[0], s.block[1], s.block[2], s.registers, s.shared_bytes, s.in_graph);
+  const std::lock_guard lock(mutex_);
+  if (!admit()) return;
+  uint32_t shape = find(key);
+  if (!shape) {
+    batch_.shapes.add(string_id(s.name), s.stream.device, s.stream.id, s.grid[0], s.grid[1],
+                      s.grid[2], s.block[0], s.block[1], s.block[2], s.registers, s.shared_bytes,
+                      s.in_graph);
+    shape = assign(kShapes, key);
+  }
+  batch_.kernels.add(span.start, span.correlation, span.end - span.start, shape);
+}
+
+void Recorder::copy(const Span& span, const Copy& copy) {
+  const std::lock_guard lock(mutex_);
+  if (!admit()) return;
+  batch_.copies.add(span.start, span.correlation, span.end - span.start, copy.stream.device,
+                    copy.stream.id, copy.bytes, copy.kind, copy.from, copy.to);
+}
+
+void Recorder::memset(const Span& span, Stream stream, uint64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (!admit()) return;
+  batch_.memsets.add(span.start, span.correlation, span.end - span.start, stream.device, stream.id,
+                     bytes);
+}
+
+void Recorder::range_begin(uint64_t range, std::string_view domain, std::string_view name) {
+  const uint64_t key = key_of(kSites, thread_id(), domain, name);
+  const std::lock_guard lock(mutex_);
+  if (!admit()) return;
+  uint32_t site = find(key);
+  if (!site) site = define_site(key, SiteKind::kRange, name, domain, {});
+  batch_.range_begins.add(now_ns(), range, site);
+}
+
+void Recorder::range_end(uint64_t range) {
+  const int64_t time = now_ns();
+  const std::lock_guard lock(mutex_);
+  if (admit()) batch_.range_ends.add(time, range);
+}
+
+void Recorder::device(const Device& device) {
+  const std::lock_guard lock(mutex_);
+  description_stale_ |= devices_.emplace(device.id, device).second;
+}
+
+void Recorder::fact(const std::string& key, const std::string& value) {
+  const std::lock_guard lock(mutex_);
+  facts_[key] = value;
+  description_stale_ = true;
+}
+
+void Recorder::moment(Moment moment) {
+  const std::lock_guard lock(mutex_);
+  window_open_ = moment == Moment::kOpened;
+  if (moment == Moment::kExited || admit()) batch_.timeline.add(now_ns(), moment);
+}
+
+void Recorder::lose(Loss reason, int64_t count) {
+  const std::lock_guard lock(mutex_);
+  losses_[static_cast<size_t>(reason)] += count;
+  description_stale_ |= count > 0;
+}
+
+bool Recorder::needs_new_segment() {
+  const std::lock_guard lock(mutex_);
+  return ids_.size() > kMaxIds / 2;
+}
+
+Batch Recorder::take(bool ends_segment) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(description_stale_, false)) describe_process();
+  if (batch_.size()) batch_.timeline.add(now_ns(), Moment::kAlive);
+  Batch taken = std::exchange(batch_, {});
+  writer_woken_ = false;
+  if (ends_segment) {
+    ids_.clear();
+    last_id_ = {};
+    description_stale_ = true;
+    batch_.timeline.add(now_ns(), window_open_ ? Moment::kOpened : Moment::kAlive);
+  }
+  return taken;
+}
+
+bool Recorder::admit() {
+  const size_t size = batch_.size();
+  const bool filling = size > kMaxBatchBytes / 4 || ids_.size() > kMaxIds / 2;
+  if (filling && !std::exchange(writer_woken_, true)) wake_writer_();
+  if (size < kMaxBatchBytes && ids_.size() < kMaxIds) {
+    ++batch_.events;
+    return true;
+  }
+  ++losses_[static_cast<size_t>(Loss::kQueueFull)];
+  description_stale_ = true;
+  return false;
+}
+
+uint32_t Recorder::find(uint64_t key) const {
+  const auto found = ids_.find(key);
+  return found == ids_.end() ? 0 : found->second;
+}
+
+uint32_t Recorder::assign(Catalogue catalogue, uint64_t key) {
+  const uint32_t id = ++last_id_[catalogue];
+  return ids_[key] = id;
+}
+
+uint32_t Recorder::string_id(std::string_view text) {
+  text = text.substr(0, std::min(text.find('\0'), kMaxTextBytes));
+  if (text.empty()) return 0;
+  const uint64_t key = key_of(kStrings, text);
+  if (const uint32_t id = find(key)) return id;
+  batch_.strings.append(text).push_back('\0');
+  return assign(kStrings, key);
+}
+
+uint32_t Recorder::stack_id(const std::vector<Frame>& frames) {
+  uint32_t caller = 0;
+  for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
+    const uint32_t file = string_id(frame->file), function = string_id(frame->function);
+    const uint64_t key = key_of(kFrames, caller, file, function, frame->line);
+    uint32_t id = find(key);
+    if (!id) {
+      batch_.frames.add(caller, file, function, frame->line);
+      id = assign(kFrames, key);
+    }
+    caller = id;
+  }
+  return caller;
+}
+
+uint32_t Recorder::define_site(uint64_t key, SiteKind kind, std::string_view name,
+                               std::string_view domain, const std::vector<Frame>& frames) {
+  batch_.sites.add(kind, thread_id(), string_id(thread_name()), string_id(name), string_id(domain),
+                   stack_id(frames));
+  return assign(kSites, key);
+}
+
+void Recorder::describe_process() {
+  for (const auto& [key, value] : facts_) batch_.facts.add(string_id(key), string_id(value));
+  for (const auto& [id, device] : devices_) {
+    batch_.devices.add(id, string_id(device.name), string_id(device.uuid), device.memory_bytes,
+                       device.multiprocessors, device.major, device.minor);
+  }
+  for (size_t reason = 0; reason < losses_.size(); ++reason) {
+    if (losses_[reason]) batch_.losses.add(reason, losses_[reason]);
+  }
+}
+
+}  // namespace gpulab

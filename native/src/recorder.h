@@ -1,0 +1,105 @@
+// Turns events from any thread into the next batch for the file.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+
+#include "format.h"
+#include "stack.h"
+
+namespace gpulab {
+
+struct Span {
+  int64_t start;
+  int64_t end;
+  uint64_t correlation;
+};
+
+struct Stream {
+  uint32_t device;
+  uint32_t id;
+};
+
+struct KernelShape {
+  std::string_view name;
+  Stream stream;
+  int grid[3];
+  int block[3];
+  int registers;
+  int shared_bytes;
+  bool in_graph;
+};
+
+struct Copy {
+  Stream stream;
+  uint64_t bytes;
+  uint8_t kind, from, to;  // CUPTI's codes
+};
+
+struct Device {
+  uint32_t id;
+  std::string name;
+  std::string uuid;
+  uint64_t memory_bytes;
+  uint32_t multiprocessors, major, minor;
+};
+
+// Its lock is the innermost: nothing is called under it that could call back or wait.
+class Recorder {
+ public:
+  // `wake_writer` is called when the batch should be taken ahead of time.
+  explicit Recorder(std::function<void()> wake_writer) : wake_writer_(std::move(wake_writer)) {}
+
+  // `api` must outlive the recorder.
+  void call(const Span& span, SiteKind kind, const std::string& api, const StackSource& stacks);
+  void kernel(const Span& span, const KernelShape& shape);
+  void copy(const Span& span, const Copy& copy);
+  void memset(const Span& span, Stream stream, uint64_t bytes);
+  void range_begin(uint64_t range, std::string_view domain, std::string_view name);
+  void range_end(uint64_t range);
+
+  void device(const Device& device);
+  void fact(const std::string& key, const std::string& value);
+  void moment(Moment moment);
+  void lose(Loss reason, int64_t count);
+
+  bool needs_new_segment();
+
+  // With `ends_segment`, later batches repeat whatever they refer to, so that they stand alone.
+  Batch take(bool ends_segment);
+
+ private:
+  enum Catalogue { kStrings, kFrames, kSites, kShapes, kCatalogues };
+
+  bool admit();
+  uint32_t find(uint64_t key) const;
+  uint32_t assign(Catalogue catalogue, uint64_t key);
+  uint32_t string_id(std::string_view text);
+  uint32_t stack_id(const std::vector<Frame>& frames);
+  uint32_t define_site(uint64_t key, SiteKind kind, std::string_view name, std::string_view domain,
+                       const std::vector<Frame>& frames);
+  void describe_process();
+
+  const std::function<void()> wake_writer_;
+  std::mutex mutex_;
+  Batch batch_;
+  bool writer_woken_ = false;
+
+  std::unordered_map<uint64_t, uint32_t> ids_;
+  std::array<uint32_t, kCatalogues> last_id_{};
+
+  std::map<std::string, std::string> facts_;
+  std::map<uint32_t, Device> devices_;
+  bool description_stale_ = false;
+  std::array<int64_t, static_cast<size_t>(Loss::kCount)> losses_{};
+  bool window_open_ = false;
+};
+
+// A forked child starts with its parent's thread-local values.
+void forget_thread_id();
+
+}  // namespace gpulab

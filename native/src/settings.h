@@ -1,0 +1,30 @@
+// The tracer's environment variables, validated in one place. See docs/tracer.md.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace gpulab {
+
+enum class Stacks { kPython, kNative, kNone };
+enum class Capture { kAll, kProfilerApi, kNvtxRange, kTimed };
+
+struct Settings {
+  std::string folder;
+  std::string cupti_path;
+  Stacks stacks = Stacks::kPython;
+  Capture capture = Capture::kAll;
+  std::string capture_range;
+  std::chrono::nanoseconds delay{0};
+  std::chrono::nanoseconds duration{0};  // zero: until the program ends
+  std::chrono::nanoseconds every{0};     // zero: a single window
+  int64_t max_disk_bytes = 0;            // zero: no cap
+
+  // Throws with the variable's name and the accepted forms.
+  static Settings from_environment();
+
+  const char* capture_name() const;
+};
+
+}  // namespace gpulab

@@ -1,0 +1,199 @@
+#include "tracer.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <new>
+#include <thread>
+#include <utility>
+
+#include "guest.h"
+#include "schedule.h"
+
+namespace gpulab {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A record is on disk two ticks after its buffer's work ends: one retires the buffer, one reads it.
+constexpr std::chrono::nanoseconds kTick = 200ms;
+constexpr std::chrono::nanoseconds kTickWhileDraining = 20ms;
+constexpr auto kLongestWaitAtExit = 10s;
+
+// A range's handle carries what its end must know, so the tracer keeps no table of open ranges.
+constexpr int kWindowShift = 46;
+constexpr uint64_t kRangeNumber = (uint64_t{1} << kWindowShift) - 1;
+constexpr uint64_t kHoldsWindowOpen = uint64_t{1} << 62;
+
+std::atomic<Tracer*> the_tracer{nullptr};
+std::atomic<bool> creation_failed{false};
+std::mutex creation_mutex;
+
+std::string host_name() {
+  char name[65] = "";
+  gethostname(name, sizeof name - 1);
+  std::string text = name;
+  std::replace(text.begin(), text.end(), '/', '_');
+  return text;
+}
+
+}  // namespace
+
+Tracer* Tracer::get() {
+  Tracer* tracer = the_tracer;
+  if (!tracer && !creation_failed) tracer = create();
+  return tracer && !tracer->stopped_ ? tracer : nullptr;
+}
+
+Tracer* Tracer::create() {
+  const std::lock_guard lock(creation_mutex);
+  if (the_tracer || creation_failed) return the_tracer;
+  try {
+    std::unique_ptr<Tracer> tracer(new Tracer(Settings::from_environment()));
+    [[maybe_unused]] static const int registered =
+        pthread_atfork(nullptr, nullptr, after_fork_in_child) | atexit(at_exit);
+    const SignalsBlocked so_that_the_writer_takes_none;
+    std::thread(&Tracer::run_writer, tracer.get()).detach();
+    the_tracer = tracer.release();
+  } catch (const std::exception& error) {
+    creation_failed = true;
+    diagnose(error.what());
+  }
+  return the_tracer;
+}
+
+// The child has the parent's memory, with locks in any state, but none of its threads.
+void Tracer::after_fork_in_child() {
+  the_tracer = nullptr;
+  new (&creation_mutex) std::mutex;
+  Collector::forget();
+  forget_thread_id();
+}
+
+void Tracer::at_exit() {
+  guarded([] {
+    Tracer* self = the_tracer;
+    if (!self) return;
+    std::unique_lock lock(self->mutex_);
+    if (std::exchange(self->exiting_, true)) return;
+    self->changed_.notify_all();
+    if (!self->changed_.wait_for(lock, kLongestWaitAtExit, [&] { return self->stopped_.load(); }))
+      diagnose("the last records could not be written in time; the trace ends early");
+  });
+}
+
+Tracer::Tracer(Settings settings)
+    : settings_(std::move(settings)),
+      started_ns_(now_ns()),
+      segments_(settings_.folder,
+                host_name() + "-" + std::to_string(getpid()) + "-" + std::to_string(started_ns_),
+                settings_.max_disk_bytes),
+      recorder_([this] { wake_writer(); }),
+      window_(recorder_, settings_.capture == Capture::kAll) {
+  recorder_.fact("host", host_name());
+  recorder_.fact("pid", std::to_string(getpid()));
+  recorder_.fact("started_ns", std::to_string(started_ns_));
+  recorder_.fact("program", program_invocation_short_name);
+  recorder_.fact("capture", settings_.capture_name());
+  if (settings_.capture == Capture::kNvtxRange)
+    recorder_.fact("capture_range", settings_.capture_range);
+  if (settings_.capture == Capture::kTimed) follow_schedule();
+}
+
+void Tracer::start_cuda() {
+  if (cuda_started_.exchange(true)) return;
+  try {
+    collector_ = new Collector(settings_, recorder_, window_);
+  } catch (const std::exception& error) {
+    return report_problem(recorder_, error.what());
+  }
+  if (settings_.capture == Capture::kProfilerApi) collector_.load()->listen();
+  if (window_.serial()) collector_.load()->trace();
+  // Handlers run in reverse order, and ours must run while CUPTI is still whole.
+  atexit(at_exit);
+}
+
+uint64_t Tracer::begin_range(std::string_view domain, std::string_view name) {
+  uint64_t range = ++ranges_ & kRangeNumber;
+  if (settings_.capture == Capture::kNvtxRange && name == settings_.capture_range) {
+    range |= kHoldsWindowOpen;
+    window_.open();
+    if (Collector* collector = collector_) collector->trace();
+  }
+  const uint64_t window = window_.serial();
+  if (window) recorder_.range_begin(range & kRangeNumber, domain, name);
+  return range | window << kWindowShift;
+}
+
+void Tracer::end_range(uint64_t range) {
+  // A range that outlasts its window stays unfinished: part of its work was not captured.
+  const auto window = static_cast<uint16_t>(range >> kWindowShift);
+  if (window && window == window_.serial()) recorder_.range_end(range & kRangeNumber);
+  if (range & kHoldsWindowOpen) close_window();
+}
+
+void Tracer::close_window() {
+  if (Collector* collector = collector_) return collector->close_window();
+  window_.close();
+}
+
+// Returns the time until the next change.
+std::chrono::nanoseconds Tracer::follow_schedule() {
+  const Phase phase = phase_after(Clock::now() - started_, settings_);
+  if (phase.open) {
+    if (Collector* collector = collector_) collector->trace();
+    if (!window_.serial()) window_.open();
+  } else if (window_.serial()) {
+    close_window();
+  }
+  return phase.left;
+}
+
+void Tracer::write_until_exit() {
+  for (bool exiting = false; !exiting;) {
+    auto pause = kTick;
+    if (settings_.capture == Capture::kTimed) pause = std::min(pause, follow_schedule());
+    Collector* collector = collector_;
+    if (collector && collector->collect() && settings_.capture == Capture::kTimed)
+      pause = std::min(pause, kTickWhileDraining);
+    write_batch(true);
+
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, pause, [&] { return woken_ || exiting_; });
+    woken_ = false;
+    exiting = exiting_;
+  }
+  write_batch(true);  // leaves the whole queue to the final flush
+  if (Collector* collector = collector_) collector->finish();
+  recorder_.moment(Moment::kExited);
+  write_batch(false);
+}
+
+void Tracer::write_batch(bool may_rotate) {
+  const bool rotate = may_rotate && (segments_.should_rotate() || recorder_.needs_new_segment());
+  const Batch batch = recorder_.take(rotate);
+  if (!segments_.append(batch.encode())) recorder_.lose(Loss::kDiskCap, batch.events);
+  if (rotate) segments_.rotate();
+}
+
+void Tracer::run_writer() {
+  pthread_setname_np(pthread_self(), "gpulab-writer");
+  guarded([&] { write_until_exit(); });
+  guarded([&] {
+    // If the disk failed, the program should not go on paying for tracing.
+    if (Collector* collector = collector_) collector->finish();
+  });
+  const std::lock_guard lock(mutex_);
+  stopped_ = true;
+  changed_.notify_all();
+}
+
+void Tracer::wake_writer() {
+  const std::lock_guard lock(mutex_);
+  woken_ = true;
+  changed_.notify_all();
+}
+
+}  // namespace gpulab

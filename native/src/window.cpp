@@ -1,0 +1,56 @@
+#include "window.h"
+
+#include <algorithm>
+
+namespace gpulab {
+namespace {
+
+// Far more windows than can have work in flight at once.
+constexpr size_t kWindowsRemembered = 1 << 16;
+
+}  // namespace
+
+Window::Window(Recorder& recorder, bool always_open)
+    : recorder_(recorder), always_open_(always_open) {
+  if (always_open) open();
+}
+
+void Window::open() {
+  const std::lock_guard lock(mutex_);
+  if (depth_++) return;
+  has_launches_ = false;
+  serial_ = openings_++ % UINT16_MAX + 1;
+  recorder_.moment(Moment::kOpened);
+}
+
+void Window::close() {
+  const std::lock_guard lock(mutex_);
+  if (depth_ == 0 || --depth_) return;
+  serial_ = 0;
+  recorder_.moment(Moment::kClosed);
+}
+
+bool Window::admit(uint64_t correlation) {
+  if (always_open_) return true;
+  if (!serial()) return false;
+  const std::lock_guard lock(mutex_);
+  if (!depth_) return false;
+  if (!has_launches_) {
+    if (admitted_.size() == kWindowsRemembered) admitted_.pop_front();
+    admitted_.push_back({correlation, correlation});
+    has_launches_ = true;
+  }
+  Launches& launches = admitted_.back();
+  launches = {std::min(launches.first, correlation), std::max(launches.last, correlation)};
+  return true;
+}
+
+bool Window::covers(uint64_t correlation) const {
+  if (always_open_) return true;
+  const std::lock_guard lock(mutex_);
+  const auto window = std::partition_point(admitted_.begin(), admitted_.end(),
+                                           [&](const Launches& l) { return l.last < correlation; });
+  return window != admitted_.end() && window->first <= correlation;
+}
+
+}  // namespace gpulab

@@ -1,0 +1,48 @@
+// Whether the program is being captured now, and which launches were.
+//
+// GPU work finishes after its launch, and CUPTI cannot be switched off while a graph is in flight
+// without corrupting that graph's records. So CUPTI stays on a little longer than the window, and
+// a GPU record is kept if its launch fell inside one.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+
+#include "recorder.h"
+
+namespace gpulab {
+
+class Window {
+ public:
+  Window(Recorder& recorder, bool always_open);
+
+  // Openings nest.
+  void open();
+  void close();
+
+  // Zero while closed, else a number that tells this window from its neighbours.
+  uint16_t serial() const { return serial_.load(std::memory_order_relaxed); }
+
+  // Asked as a call begins. If true, the call's GPU work is covered from then on.
+  bool admit(uint64_t correlation);
+  bool covers(uint64_t correlation) const;
+
+ private:
+  struct Launches {
+    uint64_t first, last;
+  };
+
+  Recorder& recorder_;
+  const bool always_open_;
+  std::atomic<uint16_t> serial_{0};
+
+  mutable std::mutex mutex_;
+  int depth_ = 0;
+  uint64_t openings_ = 0;
+  bool has_launches_ = false;
+  std::deque<Launches> admitted_;
+};
+
+}  // namespace gpulab

@@ -1,0 +1,1 @@
+"""Procedures, written to be read from top to bottom."""

@@ -1,0 +1,41 @@
+"""./run test: fetch what the tests need, then run every check."""
+
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+from gpulab.errors import GpulabError
+from gpulab.progress import say
+from gpulab.project import project_root
+
+CPP = ("native/**/*.cpp", "native/**/*.h", "benchmarks/**/*.cpp", "benchmarks/**/*.cu")
+
+
+def run_checks(only: str | None) -> None:
+    root = project_root()
+    on_linux = platform.system() == "Linux"
+    cpp = sorted(str(path) for pattern in CPP for path in root.glob(pattern))
+    pytest = ["pytest", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadfile"]
+    pytest += ([] if on_linux else ["-m", "not linux"]) + (["-k", only] if only else [])
+
+    if not _passes("test programs", ["python", "-m", "tests.programs"]):
+        raise GpulabError("Could not fetch the tests' programs.", "Fix the cause above and retry.")
+    checks = {
+        "ruff": ["ruff", "check", "."],
+        "ruff format": ["ruff", "format", "--check", "."],
+        "clang-format": ["clang-format", "--dry-run", "--Werror", *cpp],
+        "mypy": ["mypy"],
+    }
+    checks = ({} if only else checks) | {"pytest, with the native tests": pytest}
+    failed = [name for name, argv in checks.items() if not _passes(name, argv)]
+    if not on_linux:
+        say("Only the portable tests ran: the tracer's and the SSH tests need Linux.", "yellow")
+    if failed:
+        raise GpulabError(f"Failed: {'; '.join(failed)}.", "The details are above.")
+
+
+def _passes(name: str, argv: list[str]) -> bool:
+    say(f"== {name}", "bold")
+    program = Path(sys.executable).with_name(argv[0])
+    return subprocess.run([program, *argv[1:]], cwd=project_root()).returncode == 0
