@@ -9,6 +9,7 @@ from typing import Any
 from gpulab.cli import task
 
 HOST = "local, or USER@HOST[:PORT]. Default: the selected stack's lab, else this machine."
+PYTHON = "An interpreter on the host, to use instead of the pinned environment."
 OUT = "The session folder. Default: a new one under ./sessions."
 
 
@@ -25,7 +26,7 @@ def _print_summary(summary: dict[str, Any]) -> None:
     host=HOST,
     passes="Some of baseline,trace,torch. Default: baseline and the best that the host allows.",
     out=OUT,
-    python="An interpreter on the host, to use instead of the pinned environment.",
+    python=PYTHON,
     weights="pretrained (the default), or random, which needs no download.",
     steps="How many steps of --model to measure. Default: 10.",
     timeout="The longest that one pass may run. Default: 1h.",
@@ -76,6 +77,28 @@ def build(host: str = "local") -> dict[str, str]:
 
     with connect(host) as target:
         return build_tracer(target)
+
+
+def _print_benchmarks(results: dict[str, Any]) -> None:
+    from playbooks.bench import print_results
+
+    print_results(results)
+
+
+@task(
+    _print_benchmarks,
+    only="Some of flan-t5,training,storm,continuous. Default: all.",
+    rounds="How many turns each contender takes. Default: 12.",
+    python=PYTHON,
+)
+def bench(only: str | None = None, rounds: str = "12", python: str | None = None) -> dict[str, Any]:
+    """Measure the tracer's cost beside its peers, on this machine's GPU.
+
+    Example: invoke bench --only flan-t5
+    """
+    from playbooks.bench import bench
+
+    return bench(only, rounds, python)
 
 
 @task()

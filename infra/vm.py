@@ -25,7 +25,7 @@ class VmLab(pulumi.ComponentResource):
 
         # A resource, because a key made by this program would change at every `up`.
         key = tls.PrivateKey(name, algorithm="ED25519", opts=pulumi.ResourceOptions(parent=self))
-        self.private_key = pulumi.Output.secret(key.private_key_openssh)
+        self.private_key = key.private_key_openssh  # the provider marks it secret
 
         attached = gcp.compute.InstanceGuestAcceleratorArgs(
             type=gpu.accelerator, count=settings.machine.gpus
@@ -75,7 +75,9 @@ def _scheduling(settings: Settings) -> gcp.compute.InstanceSchedulingArgs:
         automatic_restart=False,
         on_host_maintenance="TERMINATE",  # no machine with a GPU can migrate
         instance_termination_action="STOP",  # keeps the disk
-        max_run_duration={"seconds": settings.run_limit_seconds},
+        max_run_duration=gcp.compute.InstanceSchedulingMaxRunDurationArgs(
+            seconds=settings.run_limit_seconds
+        ),
         on_instance_stop_action=discard_ssd if settings.gpu_entry.local_ssd else None,
     )
 

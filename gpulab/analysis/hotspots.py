@@ -43,7 +43,8 @@ def top_lines(session: Session) -> list[Row]:
     launches = session.query(
         "SELECT stack, threads.name AS thread, count(*) AS count,"
         " sum(duration_ns)::BIGINT AS total_ns"
-        " FROM measured LEFT JOIN threads USING (process, thread) WHERE kind = 'kernel' GROUP BY ALL"
+        " FROM measured LEFT JOIN threads USING (process, thread)"
+        " WHERE kind = 'kernel' GROUP BY ALL"
     )
     totals: dict[tuple[Any, ...], Row] = defaultdict(lambda: {"count": 0, "total_ns": 0})
     for launch in launches if frames else ():

@@ -53,7 +53,7 @@ def step_figures(session: Session) -> dict[str, Any]:
     marked = not unmarked["work"] and all(_marked(session, p) for p in {profile, timed_by})
     timing = _marked if marked else _whole_process
 
-    figures = {"basis": "step" if marked else "whole-process", "timed_by": timed_by}
+    figures: dict[str, Any] = {"basis": "step" if marked else "whole-process", "timed_by": timed_by}
     figures |= timing(session, timed_by)
     figures["profiled_time_ns"] = (
         timing(session, profile)["time_ns"] if profile != "baseline" else None

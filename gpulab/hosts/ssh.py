@@ -139,7 +139,9 @@ def _load_known_hosts(client: paramiko.SSHClient, path: Path) -> None:
                 entry = paramiko.hostkeys.HostKeyEntry.from_line(line.strip())
             except (paramiko.hostkeys.InvalidHostKey, paramiko.SSHException):
                 continue
-            for hostname in entry.hostnames if entry else ():
+            if not entry:
+                continue
+            for hostname in entry.hostnames:
                 client.get_host_keys().add(hostname, entry.key.get_name(), entry.key)
 
 

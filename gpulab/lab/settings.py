@@ -46,10 +46,10 @@ class Settings(BaseModel):
             return cls.model_validate(ours)
         except ValidationError as invalid:
             first = invalid.errors()[0]
-            key = first["loc"][0]
+            name, reason = first["loc"][0], first["msg"].removeprefix("Value error, ")
             raise GpulabError(
-                f"{key} cannot be {first['input']!r}. {first['msg'].removeprefix('Value error, ')}.",
-                f"Change it with: pulumi config set {key} VALUE",
+                f"{name} cannot be {first['input']!r}. {reason}.",
+                f"Change it with: pulumi config set {name} VALUE",
             ) from None
 
     @property

@@ -1,0 +1,1 @@
+"""Measurements beside peers, in one run. `invoke bench` runs them."""

@@ -1,0 +1,79 @@
+"""Keeps every test inside its own folders and on loopback, and builds what tests share."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests import programs
+from tests.support import native
+
+# These need a real GPU; docs/verification.md says how to run them.
+collect_ignore = ["tests/gpu"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+NOWHERE = "127.0.0.1:9"
+FOREIGN_SETTINGS = ("GPULAB_", "PULUMI_", "GOOGLE_", "CLOUDSDK_", "PIP_", "HF_", "SSH_", "XDG_")
+# Tests must come out the same on a machine that has these.
+HIDDEN_PROGRAMS = {"nvidia-smi", "pulumi", "systemctl", "sudo", "gcloud", "python3"}
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """One folder for all of xdist's workers."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session", autouse=True)
+def sandbox(tmp_path_factory, shared_folder):
+    """The variables that confine a program; they are also set in this process."""
+    tools = tmp_path_factory.mktemp("bin")
+    (tools / "python3").symlink_to(Path(sys.executable).resolve())
+    for folder in ("/usr/bin", "/bin"):
+        for program in Path(folder).iterdir():
+            if program.name not in HIDDEN_PROGRAMS and not (tools / program.name).is_symlink():
+                (tools / program.name).symlink_to(program)
+    variables = {
+        "PATH": str(tools),
+        "TMPDIR": str(tmp_path_factory.mktemp("tmp")),
+        "GCE_METADATA_HOST": NOWHERE,
+        **dict.fromkeys(
+            ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], f"http://{NOWHERE}"
+        ),
+        **dict.fromkeys(["no_proxy", "NO_PROXY"], "127.0.0.1,localhost"),
+        "PIP_CONFIG_FILE": os.devnull,
+        "PIP_NO_INDEX": "1",
+        "PIP_FIND_LINKS": str(programs.LOCATIONS["wheels"]),
+        "HF_HOME": str(programs.LOCATIONS["models"]),
+        "HF_HUB_OFFLINE": "1",
+        "PULUMI_SKIP_UPDATE_CHECK": "true",
+        "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(FOREIGN_SETTINGS):
+                patch.delenv(name)
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("GPULAB_HOME", str(shared_folder / "gpulab"))
+        patch.setenv("COLUMNS", "120")
+        yield variables
+
+
+@pytest.fixture(scope="session")
+def plain_build(sandbox):
+    return native.Build.make()
+
+
+@pytest.fixture
+def shared_data():
+    folder = Path(__file__).parent.parent / "shared/data"
+    if not folder.is_dir():
+        pytest.skip("other projects' real traces are not in ../shared/data")
+    return folder

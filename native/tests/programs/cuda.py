@@ -1,0 +1,44 @@
+"""The stand-in driver, for test programs in any Python. Like PyTorch, ctypes drops the GIL."""
+
+import ctypes
+
+driver = ctypes.CDLL("libcuda.so.1")
+
+init = driver.standin_init
+sync = driver.standin_sync
+profiler = driver.standin_profiler
+failed_launch = driver.standin_failed_launch
+pop = driver.standin_pop
+raw_launch = driver.standin_launch
+raw_launch.argtypes = [ctypes.c_char_p, ctypes.c_uint64]
+
+TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 8
+PAGEABLE, PINNED, DEVICE = 1, 2, 3
+
+
+def launch(name, gpu_ns=1000):
+    raw_launch(name.encode(), gpu_ns)
+
+
+def graph(name, kernels):
+    driver.standin_graph(name.encode(), kernels)
+
+
+def copy(kind, source, target, size):
+    driver.standin_copy(kind, source, target, ctypes.c_uint64(size))
+
+
+def memset(size):
+    driver.standin_memset(ctypes.c_uint64(size))
+
+
+def push(name):
+    return driver.standin_push(name.encode())
+
+
+def calls_of(function):
+    return ctypes.CDLL("libcupti.so.13").standin_calls_of(function.encode())
+
+
+def is_tracing():
+    return bool(ctypes.CDLL("libcupti.so.13").standin_is_tracing())

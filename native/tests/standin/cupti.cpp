@@ -1,0 +1,285 @@
+// A stand-in for libcupti and the GPU under it, built on the real headers.
+//
+// It keeps the habits of the real one that matter to the tracer: one subscriber, one queue of GPU
+// work that takes real time, buffers that come back only when all their work is done, records
+// dropped for want of a buffer, and IDs that start over after cuptiFinalize.
+//
+// STANDIN_FAIL=FUNCTION:CODE makes a function fail. STANDIN_VERSION and STANDIN_FIRST_ID set those.
+
+#include <time.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "driver.h"
+
+namespace {
+
+// The newest kernel record of the headers at hand may be longer than the one the tracer knows.
+constexpr size_t kRecordSize = sizeof(CUpti_ActivityKernel9) + 16;
+
+const std::map<uint32_t, const char*> kNames = {
+    {CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, "cuLaunchKernel"},
+    {CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch, "cuGraphLaunch"},
+    {CUPTI_DRIVER_TRACE_CBID_cuMemcpyAsync, "cuMemcpyAsync"},
+    {CUPTI_DRIVER_TRACE_CBID_cuMemsetD8_v2, "cuMemsetD8_v2"},
+    {CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize, "cuStreamSynchronize"},
+    {CUPTI_DRIVER_TRACE_CBID_cuProfilerStart, "cuProfilerStart"},
+    {CUPTI_DRIVER_TRACE_CBID_cuProfilerStop, "cuProfilerStop"}};
+
+uint64_t setting(const char* name, uint64_t otherwise) {
+  return getenv(name) ? strtoull(getenv(name), nullptr, 10) : otherwise;
+}
+
+CUptiResult planned(const std::string& function) {
+  const std::string plan = getenv("STANDIN_FAIL") ? getenv("STANDIN_FAIL") : "";
+  if (plan.rfind(function + ":", 0) != 0) return CUPTI_SUCCESS;
+  return CUptiResult(atoi(&plan[function.size() + 1]));
+}
+
+uint64_t now() {
+  timespec time;
+  clock_gettime(CLOCK_REALTIME, &time);
+  return time.tv_sec * 1'000'000'000ULL + time.tv_nsec;
+}
+
+struct Buffer {
+  uint8_t* data = nullptr;
+  size_t size = 0, used = 0;
+  uint64_t done_at = 0;
+  bool retired = false;
+};
+
+struct State {
+  std::mutex mutex;
+  CUpti_CallbackFunc callback = nullptr;
+  CUpti_BuffersCallbackRequestFunc request = nullptr;
+  CUpti_BuffersCallbackCompleteFunc complete = nullptr;
+  std::set<uint32_t> hooked;
+  std::set<CUpti_ActivityKind> enabled;
+  std::deque<Buffer> buffers;
+  uint32_t next_id = setting("STANDIN_FIRST_ID", 1);
+  uint64_t gpu_free_at = 0;
+  size_t dropped = 0;
+  std::map<std::string, long> counts;
+};
+State& s = *new State;
+
+template <typename Record>
+Record* allocate(CUpti_ActivityKind kind, uint64_t done_at) {
+  if (s.buffers.empty() || s.buffers.back().retired) {
+    Buffer fresh;
+    size_t most_records;
+    s.request(&fresh.data, &fresh.size, &most_records);
+    if (!fresh.data) return ++s.dropped, nullptr;
+    memset(fresh.data, 0, fresh.size);
+    s.buffers.push_back(fresh);
+  }
+  Buffer& buffer = s.buffers.back();
+  auto* record = reinterpret_cast<Record*>(buffer.data + buffer.used);
+  buffer.used += kRecordSize;
+  buffer.done_at = std::max(buffer.done_at, done_at);
+  buffer.retired = buffer.used + kRecordSize > buffer.size;
+  record->kind = kind;
+  return record;
+}
+
+template <typename Record>
+Record* queue_work(const Call& call, uint32_t id) {
+  const uint64_t start = std::max(now(), s.gpu_free_at);
+  s.gpu_free_at = start + call.gpu_ns;
+  auto* record = allocate<Record>(call.work, s.gpu_free_at);
+  if (!record) return nullptr;
+  record->start = start;
+  record->end = s.gpu_free_at;
+  record->streamId = 7;
+  record->correlationId = id;
+  return record;
+}
+
+void run(const Call& call, uint32_t id) {
+  if (call.work == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) {
+    if (auto* kernel = queue_work<CUpti_ActivityKernel9>(call, id)) {
+      kernel->name = call.name;
+      kernel->gridX = 4, kernel->gridY = 3, kernel->gridZ = 2;
+      kernel->blockX = 128, kernel->blockY = kernel->blockZ = 1;
+      kernel->registersPerThread = 32;
+      kernel->staticSharedMemory = 100, kernel->dynamicSharedMemory = 20;
+      kernel->graphNodeId = call.id == CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch;
+    }
+  } else if (call.work == CUPTI_ACTIVITY_KIND_MEMCPY) {
+    if (auto* copy = queue_work<CUpti_ActivityMemcpy5>(call, id)) {
+      copy->bytes = call.bytes;
+      copy->copyKind = call.copy[0], copy->srcKind = call.copy[1], copy->dstKind = call.copy[2];
+    }
+  } else if (auto* set = queue_work<CUpti_ActivityMemset4>(call, id)) {
+    set->bytes = call.bytes;
+  }
+}
+
+void deliver(bool forced) {
+  for (;;) {
+    std::unique_lock lock(s.mutex);
+    if (s.buffers.empty()) return;
+    const Buffer buffer = s.buffers.front();
+    const uint64_t time = now();
+    if (!forced && (!buffer.retired || buffer.done_at > time)) return;
+    s.buffers.pop_front();
+    const auto complete = s.complete;
+    lock.unlock();
+    for (size_t at = 0; at < buffer.used; at += kRecordSize) {
+      auto* kernel = reinterpret_cast<CUpti_ActivityKernel9*>(buffer.data + at);
+      if (kernel->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL && kernel->end > time)
+        kernel->start = kernel->end = 0;
+    }
+    complete(nullptr, 0, buffer.data, buffer.size, buffer.used);
+  }
+}
+
+void observe(const Call& call) {
+  std::unique_lock lock(s.mutex);
+  const CUpti_CallbackFunc callback = s.hooked.count(call.id) ? s.callback : nullptr;
+  uint64_t scratch = 0xdead;
+  CUresult result = call.result;
+  CUpti_CallbackData data{};
+  data.correlationId = s.next_id++;
+  data.correlationData = &scratch;
+  lock.unlock();
+  if (callback) callback(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, call.id, &data);
+
+  lock.lock();
+  for (int i = 0; i < call.count && s.enabled.count(call.work); ++i) run(call, data.correlationId);
+  const timespec idle{time_t(s.gpu_free_at / 1'000'000'000), long(s.gpu_free_at % 1'000'000'000)};
+  lock.unlock();
+  if (call.id == CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize)
+    clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &idle, nullptr);
+  deliver(false);
+
+  data.callbackSite = CUPTI_API_EXIT;
+  data.functionReturnValue = &result;
+  if (callback) callback(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, call.id, &data);
+}
+
+}  // namespace
+
+#define ENTER                          \
+  const std::lock_guard lock(s.mutex); \
+  ++s.counts[__func__];                \
+  if (const CUptiResult failure = planned(__func__)) return failure
+
+extern "C" long standin_calls_of(const char* function) {
+  const std::lock_guard lock(s.mutex);
+  return s.counts[function];
+}
+
+extern "C" int standin_is_tracing() {
+  const std::lock_guard lock(s.mutex);
+  return s.enabled.count(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
+}
+
+CUptiResult cuptiGetVersion(uint32_t* version) {
+  *version = setting("STANDIN_VERSION", CUPTI_API_VERSION);
+  return planned(__func__);
+}
+
+CUptiResult cuptiGetResultString(CUptiResult, const char** text) {
+  *text = "CUPTI_ERROR_PLANNED";
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain, uint32_t id, const char** name) {
+  if (!kNames.count(id)) return CUPTI_ERROR_INVALID_PARAMETER;
+  *name = kNames.at(id);
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiSubscribe(CUpti_SubscriberHandle*, CUpti_CallbackFunc callback, void*) {
+  ENTER;
+  if (s.callback) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  s.callback = callback;
+  standin_observer = observe;
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle) {
+  ENTER;
+  s.callback = nullptr;
+  s.hooked.clear();
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiEnableCallback(uint32_t, CUpti_SubscriberHandle, CUpti_CallbackDomain,
+                                CUpti_CallbackId id) {
+  ENTER;
+  s.hooked.insert(id);
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute, size_t*, void*) {
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc request,
+                                           CUpti_BuffersCallbackCompleteFunc complete) {
+  ENTER;
+  s.request = request;
+  s.complete = complete;
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
+  ENTER;
+  if (!s.enabled.insert(kind).second || kind != CUPTI_ACTIVITY_KIND_DEVICE) return CUPTI_SUCCESS;
+  if (auto* device = allocate<CUpti_ActivityDevice4>(kind, 0)) {
+    device->name = "Stand-in GPU";
+    device->isCudaVisible = 1;
+    device->numMultiprocessors = 40;
+    memset(&device->uuid, 0xab, sizeof device->uuid);
+  }
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
+  ENTER;
+  s.enabled.erase(kind);
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityFlushAll(uint32_t flags) {
+  {
+    ENTER;
+    if (!s.buffers.empty()) s.buffers.back().retired = true;
+  }
+  deliver(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityGetNextRecord(uint8_t* buffer, size_t used, CUpti_Activity** record) {
+  uint8_t* next = *record ? reinterpret_cast<uint8_t*>(*record) + kRecordSize : buffer;
+  if (next >= buffer + used) return CUPTI_ERROR_MAX_LIMIT_REACHED;
+  *record = reinterpret_cast<CUpti_Activity*>(next);
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext, uint32_t, size_t* dropped) {
+  ENTER;
+  *dropped = s.dropped;
+  s.dropped = 0;
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiFinalize() {
+  deliver(true);
+  ENTER;
+  s.callback = nullptr;
+  s.hooked.clear();
+  s.enabled.clear();
+  s.next_id = 1;
+  return CUPTI_SUCCESS;
+}

@@ -1,0 +1,75 @@
+#include "driver.h"
+
+#include <dlfcn.h>
+#include <nvtx3/nvToolsExt.h>
+
+#include <cstdlib>
+#include <mutex>
+#include <set>
+#include <string>
+
+namespace {
+
+void make(const Call& call) {
+  if (const auto observer = standin_observer.load()) observer(call);
+}
+
+// CUPTI's kernel names outlive the launch.
+const char* kept(const char* name) {
+  static auto& names = *new std::set<std::string>;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  return names.insert(name).first->c_str();
+}
+
+}  // namespace
+
+extern "C" {
+std::atomic<void (*)(const Call&)> standin_observer{nullptr};
+
+void standin_init() {
+  const char* path = getenv("CUDA_INJECTION64_PATH");
+  if (!path) return;
+  void* tool = dlopen(path, RTLD_NOW);
+  if (!tool || reinterpret_cast<int (*)()>(dlsym(tool, "InitializeInjection"))() != 1) abort();
+}
+
+void standin_launch(const char* name, uint64_t gpu_ns) {
+  make({CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, kept(name),
+        1, gpu_ns});
+}
+
+void standin_failed_launch() {
+  Call call{CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel};
+  call.result = CUDA_ERROR_INVALID_VALUE;
+  make(call);
+}
+
+void standin_graph(const char* name, int kernels) {
+  make({CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, kept(name),
+        kernels});
+}
+
+void standin_copy(int kind, int from, int to, uint64_t bytes) {
+  make({CUPTI_DRIVER_TRACE_CBID_cuMemcpyAsync,
+        CUPTI_ACTIVITY_KIND_MEMCPY,
+        "",
+        1,
+        1000,
+        bytes,
+        {uint8_t(kind), uint8_t(from), uint8_t(to)}});
+}
+
+void standin_memset(uint64_t bytes) {
+  make({CUPTI_DRIVER_TRACE_CBID_cuMemsetD8_v2, CUPTI_ACTIVITY_KIND_MEMSET, "", 1, 1000, bytes});
+}
+
+void standin_sync() { make({CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize}); }
+
+void standin_profiler(int on) {
+  make({on ? CUPTI_DRIVER_TRACE_CBID_cuProfilerStart : CUPTI_DRIVER_TRACE_CBID_cuProfilerStop});
+}
+
+int standin_push(const char* name) { return nvtxRangePushA(name); }
+int standin_pop() { return nvtxRangePop(); }
+}

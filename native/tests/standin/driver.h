@@ -1,0 +1,32 @@
+// A stand-in for the CUDA driver: the calls that test programs make, and what CUPTI sees of them.
+#pragma once
+
+#include <cupti.h>
+
+#include <atomic>
+
+struct Call {
+  CUpti_CallbackId id;
+  CUpti_ActivityKind work = CUPTI_ACTIVITY_KIND_INVALID;
+  const char* name = "";
+  int count = 1;
+  uint64_t gpu_ns = 1000;
+  uint64_t bytes = 0;
+  uint8_t copy[3] = {};  // kind, from, to
+  CUresult result = CUDA_SUCCESS;
+};
+
+extern "C" {
+extern std::atomic<void (*)(const Call&)> standin_observer;
+
+void standin_init();
+void standin_launch(const char* name, uint64_t gpu_ns);
+void standin_failed_launch();
+void standin_graph(const char* name, int kernels);
+void standin_copy(int kind, int from, int to, uint64_t bytes);
+void standin_memset(uint64_t bytes);
+void standin_sync();
+void standin_profiler(int on);
+int standin_push(const char* name);
+int standin_pop();
+}

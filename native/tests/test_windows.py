@@ -1,0 +1,147 @@
+"""Capture windows and continuous mode."""
+
+import pytest
+
+from gpulab.analysis.summary import summarise
+from gpulab.report.wording import cautions
+
+pytestmark = pytest.mark.linux
+
+UNTIL = """
+        def until(condition):
+            while not condition():
+                cuda.launch("waiting"); cuda.sync(); time.sleep(0.002)
+"""
+KERNELS = "SELECT name FROM kernels JOIN calls USING (correlation) ORDER BY correlation"
+
+
+@pytest.mark.parametrize(
+    ("capture", "start", "stop"),
+    [
+        ("profiler-api", "cuda.profiler(1)", "cuda.profiler(0)"),
+        ("nvtx:Hot", "cuda.push('Hot')", "cuda.pop()"),
+    ],
+)
+def test_only_work_launched_inside_a_window_is_kept_even_if_it_ends_later(
+    trace, capture, start, stop
+):
+    run = trace(
+        f"""{UNTIL}
+        cuda.init()
+        cuda.launch("before"); assert not cuda.is_tracing()
+        {start}; cuda.launch("first", 300_000_000); {stop}
+        cuda.launch("between")
+        {start}; cuda.launch("second"); {stop}
+        until(lambda: not cuda.is_tracing())
+        {start}; cuda.launch("third"); cuda.sync(); {stop}
+    """,
+        GPULAB_CAPTURE=capture,
+    )
+
+    assert run.column(KERNELS) == ["first", "second", "third"]
+    assert run.count("kernels") == 3
+    assert run.count("losses") == 0
+
+
+def test_a_range_that_opens_before_cuda_starts_is_a_window_too(trace):
+    run = trace(
+        "cuda.push('all'); cuda.init(); cuda.launch('k'); cuda.sync(); cuda.pop()",
+        GPULAB_CAPTURE="nvtx:all",
+    )
+
+    assert run.column(KERNELS) == ["k"]
+    assert run.count("ranges WHERE duration_ns > 0") == 1
+
+
+def test_a_range_that_is_never_entered_is_named(trace):
+    run = trace("cuda.init(); cuda.push('other'); cuda.launch('k')", GPULAB_CAPTURE="nvtx:typo")
+
+    assert run.count("kernels") == 0
+    assert "the NVTX range 'typo' was never entered" in run.column("FROM warnings")[0]
+
+
+def test_delay_and_duration_attach_late_and_let_go_of_cupti_afterwards(trace):
+    run = trace(
+        f"""{UNTIL}
+        began = time.time_ns()
+        cuda.init()
+        until(lambda: cuda.calls_of("cuptiFinalize"))
+        cuda.launch("after")
+        print(began)
+    """,
+        GPULAB_DELAY="0.3",
+        GPULAB_DURATION="300 MS",
+    )
+
+    assert set(run.column(KERNELS)) == {"waiting"}
+    assert run.column("SELECT min(start_ns) FROM calls")[0] >= int(run.stdout) + 300e6
+    assert "Partial capture" in cautions(summarise(run.session))[0]
+
+
+def test_cupti_before_12_6_is_never_finalised(trace):
+    run = trace(
+        f"""{UNTIL}
+        cuda.init()
+        until(lambda: not cuda.is_tracing())
+        cuda.sync()
+        print(cuda.calls_of("cuptiFinalize"))
+    """,
+        GPULAB_DURATION="100ms",
+        STANDIN_VERSION=22,
+    )
+
+    assert run.stdout == "0\n"
+
+
+def test_a_duty_cycle_is_labelled_sampled_and_its_ids_never_collide(trace):
+    run = trace(
+        f"""{UNTIL}
+        cuda.init()
+        until(lambda: cuda.calls_of("cuptiFinalize") >= 4)
+    """,
+        GPULAB_DURATION="100ms",
+        GPULAB_EVERY="400ms",
+    )
+
+    assert run.count("kernels") == len(run.column(KERNELS)) > 4
+    assert run.column("SELECT count(DISTINCT correlation) FROM calls") == [run.count("calls")]
+    summary = summarise(run.session)
+    assert summary["tracing"]["sampled"]
+    assert 0 < summary["tracing"]["captured_share"] < 1
+    assert cautions(summary)[0].startswith("Sampled")
+
+
+def test_the_disk_cap_holds_across_runs_and_the_newest_segments_stand_alone(trace, tmp_path):
+    (tmp_path / "trace").mkdir()
+    (tmp_path / "trace/notes.txt").write_text("not ours")
+    program = """
+        cuda.init()
+        for turn in range(130):
+            for _ in range(1000): cuda.launch(f"turn {turn:03}")
+            time.sleep(0.01)
+        cuda.sync()
+    """
+    trace(program, GPULAB_MAX_DISK="1MB")
+    run = trace(program, GPULAB_MAX_DISK="1MB")
+
+    assert sum(path.stat().st_size for path in run.folder.glob("*.gpulab")) <= 1e6
+    assert (run.folder / "notes.txt").exists()
+    assert run.count("processes") == 1
+    assert run.count("kernels WHERE name = 'turn 000'") == 0
+    assert (
+        run.count("kernels JOIN calls USING (correlation) WHERE name = 'turn 129' AND stack > 0")
+        == 1000
+    )
+    assert run.column("SELECT name FROM devices") == ["Stand-in GPU"]
+
+
+def test_tracing_goes_on_when_a_collector_takes_the_files_away(trace):
+    run = trace(f"""{UNTIL}
+        import glob
+        cuda.init()
+        for path in glob.glob("trace/*"): os.remove(path)
+        until(lambda: glob.glob("trace/*"))
+        cuda.launch("later"); cuda.sync()
+    """)
+
+    assert run.column(KERNELS)[-1] == "later"

@@ -1,0 +1,167 @@
+"""The product on a real GPU. docs/verification.md says how to run this.
+
+It needs nvcc, and an interpreter with torch, transformers, JAX and CuPy: GPULAB_TEST_PYTHON.
+"""
+
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from gpulab.analysis.summary import summarise
+from tests.support.sessions import column, count, invoke, read, result_of, stacks_by_kernel
+
+PYTHON = os.environ.get("GPULAB_TEST_PYTHON", "python3")
+PROGRAMS = Path(__file__).parent / "programs"
+DUTY_CYCLE = {"GPULAB_DURATION": "100ms", "GPULAB_EVERY": "400ms"}
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    program = tmp_path_factory.mktemp("plain") / "plain"
+    subprocess.run(["nvcc", "-arch=native", PROGRAMS / "plain.cu", "-o", program], check=True)
+    return program
+
+
+@pytest.fixture(scope="module")
+def tracer():
+    return result_of(invoke("build", "--json"))["library"]
+
+
+@pytest.fixture
+def env(tracer, tmp_path):
+    return os.environ | {
+        "CUDA_INJECTION64_PATH": tracer,
+        "NVTX_INJECTION64_PATH": tracer,
+        "GPULAB_TRACE_DIR": str(tmp_path),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+
+
+@pytest.fixture
+def trace(env, tmp_path):
+    def run(*argv, prints="", **variables):
+        done = subprocess.run(
+            argv, env=env | variables, capture_output=True, text=True, timeout=120
+        )
+        assert (done.returncode, done.stdout) == (0, prints), done.stderr
+        assert "gpulab tracer" not in done.stderr
+        session = read(tmp_path)
+        assert count(session, "losses") == 0
+        return session
+
+    return run
+
+
+def test_flan_t5_has_as_many_kernels_in_a_step_as_torch_profiler_sees(tmp_path):
+    def profile(passes):
+        flags = ["--model=flan-t5", "--weights=random", "--host=local", f"--python={PYTHON}"]
+        return result_of(
+            invoke("profile", *flags, passes, f"--out={tmp_path / passes[2:]}", "--json")
+        )
+
+    ours, theirs = profile("--passes=baseline,trace"), profile("--passes=torch")
+
+    print(ours["steps"], ours["tracing"], theirs["steps"])
+    assert ours["steps"]["kernels"] == theirs["steps"]["kernels"]
+    assert ours["findings"][0]["id"] == "launch-bound"
+    assert ours["top_lines"][0]["file"].endswith("modeling_t5.py")
+
+
+@pytest.mark.parametrize(
+    ("program", "kernels_in_a_step"),
+    [
+        ("eager", 10),
+        ("autograd", 20),
+        ("compiled", 10),
+        ("graphs", 50),
+        ("streams", 40),
+        ("loader", 10),
+        ("children", 10),
+        ("with_cupy", 10),
+    ],
+)
+def test_each_kernel_is_counted_once_and_has_its_launch(trace, program, kernels_in_a_step):
+    session = trace(PYTHON, PROGRAMS / "frameworks.py", program)
+
+    summary = summarise(session)
+    assert summary["steps"]["kernels"] == kernels_in_a_step
+    assert summary["steps"]["count"] == (6 if program == "children" else 3)
+    assert count(session, "kernels ANTI JOIN calls USING (process, correlation)") == 0
+    places = {line["thread"] or Path(line["file"]).name for line in summary["top_lines"]}
+    assert places == {"frameworks.py", *(["pt_autograd_0"] if program == "autograd" else [])}
+
+
+def test_jax(trace):
+    session = trace(PYTHON, PROGRAMS / "frameworks.py", "with_jax")
+
+    top = summarise(session)["top_kernels"][0]
+    print(top, summarise(session)["top_lines"][0])
+    assert top["count"] == 40
+    assert count(session, "kernels ANTI JOIN calls USING (process, correlation)") == 0
+
+
+def test_plain_cuda_with_native_stacks(trace, plain):
+    session = trace(plain, "copies", GPULAB_STACKS="native")
+
+    assert column(
+        session, "SELECT (direction, host_memory, bytes) FROM copies ORDER BY start_ns"
+    ) == [
+        ("HtoD", "pageable", 256),
+        ("DtoH", "pinned", 512),
+    ]
+    assert column(session, "SELECT bytes FROM memsets") == [64]
+    assert count(session, "kernels") == 3
+    assert column(session, "SELECT kind FROM calls ORDER BY start_ns")[-1] == "sync"
+    functions = [function for _, function, _ in stacks_by_kernel(session)["spin(long long)"]]
+    print(functions, summarise(session)["top_lines"])
+    assert "launch_several(int, CUstream_st*)" in functions
+    assert "main" in functions
+
+
+@pytest.mark.parametrize(("capture", "kernels"), [("all", 300), ("profiler-api", 100)])
+def test_the_profiler_api_matters_only_on_request(trace, plain, capture, kernels):
+    assert count(trace(plain, "profiler", GPULAB_CAPTURE=capture), "kernels") == kernels
+
+
+def test_cuda_12s_cupti(trace, plain):
+    where = "import triton; print(triton.__path__[0])"
+    triton = Path(subprocess.check_output([PYTHON, "-c", where], text=True).strip())
+    session = trace(plain, "copies", GPULAB_CUPTI=str(next(triton.rglob("libcupti.so.12"))))
+
+    assert column(session, "SELECT name FROM kernels") == ["spin(long long)"] * 3
+    assert column(session, "SELECT bytes FROM copies ORDER BY start_ns") == [256, 512]
+
+
+@pytest.mark.parametrize("milliseconds", ["0.005", "1", "20", "200"])
+def test_sigkill_on_a_busy_gpu_loses_less_than_a_second(env, plain, tmp_path, milliseconds):
+    with subprocess.Popen([plain, "busy", milliseconds], env=env, stdout=subprocess.PIPE) as busy:
+        busy.stdout.readline()
+        time.sleep(4.1)
+        killed = time.time_ns()
+        busy.kill()
+
+    session = read(tmp_path)
+    (last, kernels) = column(
+        session, "SELECT (max(start_ns + duration_ns), count(*)) FROM kernels"
+    )[0]
+    print(f"{milliseconds} ms kernels: {kernels} kept, last {(killed - last) / 1e6:.0f} ms lost")
+    assert killed - last < 1e9
+    assert count(session, "losses") == 0
+
+
+def test_a_duty_cycle_under_eight_launching_threads(trace, plain):
+    session = trace(plain, "threads", **DUTY_CYCLE)
+
+    assert column(session, "SELECT count(DISTINCT correlation >> 33) FROM kernels")[0] > 10
+
+
+def test_a_duty_cycle_under_threads_and_graphs(trace):
+    session = trace(
+        PYTHON, PROGRAMS / "frameworks.py", "long_running", prints="correct\n", **DUTY_CYCLE
+    )
+
+    assert column(session, "SELECT count(DISTINCT correlation >> 33) FROM kernels")[0] > 10
+    assert count(session, "kernels WHERE in_graph") > 0

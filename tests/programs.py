@@ -1,0 +1,77 @@
+"""The real programs that the tests need. `./run test` fetches them; tests only look them up."""
+
+import functools
+import os
+import platform
+import subprocess
+import sys
+
+from gpulab import programs
+from gpulab.hosts.agent import Agent
+from gpulab.hosts.local import LocalHost
+from gpulab.lab import stack
+from gpulab.progress import stage
+from gpulab.project import project_root
+from gpulab.remote import cache
+from gpulab.remote.build import HEADER_WHEELS
+from gpulab.remote.environment import PYTORCH_CPU_INDEX
+from playbooks.prepare import workload_pins
+
+ON_LINUX = platform.system() == "Linux"
+ARCHITECTURE = "aarch64" if platform.machine() == "aarch64" else "64"
+SUPPORTED_PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
+
+CONDA = {
+    "pulumi": stack.PACKAGES,
+    "sshd": ["openssh==10.5p1", "nss_wrapper==1.1.16"],
+    "old-glibc-compiler": [f"gxx_linux-{ARCHITECTURE}=13", f"sysroot_linux-{ARCHITECTURE}=2.28"],
+    **{f"python{v}": [f"python={v}"] for v in ["3.9", "3.10", "3.11", "3.12"]},
+    **{f"python{v}": [f"python={v}", "python-gil"] for v in ["3.13", "3.14"]},
+    "python3.14t": ["python=3.14", "python-freethreading"],
+}
+PINS = workload_pins(on_gpu=False)
+WHEELS = [*PINS, *(HEADER_WHEELS if ON_LINUX else [])]
+
+# Looked up now, before the tests move HOME.
+LOCATIONS = {
+    **{name: cache.entry(f"programs/{name}", packages) for name, packages in CONDA.items()},
+    "wheels": cache.entry("tests/wheels", [WHEELS, sys.version]),
+    "models": cache.entry("tests/models", "flan-t5-small"),
+}
+
+
+def location(name):
+    """A missing program fails the test; it is never skipped."""
+    assert cache.is_complete(LOCATIONS[name]), f"{name} is missing: run ./run test"
+    return LOCATIONS[name]
+
+
+def download_wheels(folder):
+    pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
+    subprocess.run([*pip, *(pin for pin in WHEELS if "+cpu" not in pin)], check=True)
+    torch = [pin for pin in WHEELS if "+cpu" in pin]
+    if subprocess.run([*pip, *torch], capture_output=True).returncode:
+        subprocess.run([*pip, "--index-url", PYTORCH_CPU_INDEX, *torch], check=True)
+
+
+def download_model(folder):
+    python = Agent(LocalHost()).call("environment", name="workload", pins=PINS)
+    workload = [python, project_root() / "workloads/flan_t5.py", "--size=small", "--device=cpu"]
+    subprocess.run([*workload, "--steps=1"], env=os.environ | {"HF_HOME": str(folder)}, check=True)
+
+
+def fetch():
+    steps = {
+        "wheels": lambda: cache.cached("tests/wheels", [WHEELS, sys.version], download_wheels),
+        "models": lambda: cache.cached("tests/models", "flan-t5-small", download_model),
+    }
+    if ON_LINUX:
+        steps |= {name: functools.partial(programs.install, name, CONDA[name]) for name in CONDA}
+    for name, step in steps.items():
+        if not cache.is_complete(LOCATIONS[name]):
+            with stage(f"Fetching {name}"):
+                step()
+
+
+if __name__ == "__main__":
+    fetch()

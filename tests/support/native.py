@@ -1,0 +1,61 @@
+"""The real tracer, built by the product's own code, and a stand-in GPU to run it against."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpulab.project import project_root, read_sources
+from gpulab.remote import build, cache
+from playbooks.prepare import TRACER_SOURCES
+
+TESTS = project_root() / "native/tests"
+STRICT = ["-Wall", "-Wextra", "-Werror"]
+GPU_ROW = "GPU-abababab-abab-abab-abab-abababababab, 580.1, 15360, Stand-in GPU"
+
+
+@dataclass(frozen=True)
+class Build:
+    tracer: Path
+    standins: Path
+
+    @classmethod
+    def make(cls, *flags):
+        tracer = build.build(read_sources("native", *TRACER_SOURCES), flags=list(flags))["library"]
+        includes = [f"-I{path}" for path in build.installed_headers() or build.wheel_headers()]
+        gxx = ["g++", "-std=c++17", "-O1", "-fPIC", "-pthread", *flags, *includes]
+
+        def compile_standins(folder):
+            for source, output, options in [
+                ("standin/driver.cpp", "libcuda.so.1", ["-shared"]),
+                ("standin/cupti.cpp", "libcupti.so.13", ["-shared", "-l:libcuda.so.1"]),
+                ("programs/threads.cpp", "threads", ["-l:libcuda.so.1"]),
+            ]:
+                argv = [*gxx, TESTS / source, "-o", output, "-L.", *options, "-ldl"]
+                subprocess.run(argv, cwd=folder, check=True)
+            (folder / "nvidia-smi").write_text(f"#!/bin/sh\necho '{GPU_ROW}'\n")
+            (folder / "nvidia-smi").chmod(0o755)
+
+        return cls(Path(tracer), cache.cached("standins", gxx, compile_standins))
+
+    @property
+    def gpu_variables(self):
+        """What makes a host look as if it had the stand-in GPU."""
+        return {
+            "PATH": f"{self.standins}:{os.environ['PATH']}",
+            "LD_LIBRARY_PATH": str(self.standins),
+            "PYTHONPATH": str(TESTS / "programs"),
+            "PYTHONDONTWRITEBYTECODE": "1",
+        }
+
+    def traced_env(self, folder, **variables):
+        injected = dict.fromkeys(["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"], self.tracer)
+        merged = {**os.environ, **self.gpu_variables, **injected, "GPULAB_TRACE_DIR": folder}
+        return {name: str(value) for name, value in (merged | variables).items() if value}
+
+
+def python_program(source):
+    imports = "import os, sys, time, threading, signal, cuda\n"
+    return [sys.executable, "-S", "-c", imports + textwrap.dedent(source)]
