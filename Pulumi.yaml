@@ -4,7 +4,7 @@ main: infra/
 runtime:
   name: python
   options:
-    virtualenv: ../.venv
+    virtualenv: .venv
 options:
   # A preemption or the run limit stops the VM behind Pulumi's back.
   refresh: always

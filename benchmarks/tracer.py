@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.turns import Contender, take_turns
+from benchmarks.turns import Contender, Turns, take_turns
 from gpulab import Session, open_session
 from gpulab.errors import GpulabError
 from gpulab.project import project_root
@@ -44,7 +44,7 @@ class Bench:
         folder = {"GPULAB_TRACE_DIR": str(self.folder / "trace")}
         return Contender(plain.argv, {**plain.env, **injected, **folder, **settings})
 
-    def run(self, contenders: dict[str, Contender]) -> dict[str, list[int]]:
+    def run(self, contenders: dict[str, Contender]) -> Turns:
         return take_turns(contenders, self.rounds, self.folder, self.show)
 
     def read_trace(self) -> Session:
@@ -79,15 +79,15 @@ def storm(bench: Bench) -> Result:
 def continuous(bench: Bench) -> Result:
     """By total time, since a median would pass over the turns that met a window."""
     plain = bench.pytorch("generation", CONTINUOUS_STEPS)
-    times = bench.run({"untraced": plain, "gpulab": bench.traced(plain, **CONTINUOUS)})
-    session = bench.read_trace()
+    turns = bench.run({"untraced": plain, "gpulab": bench.traced(plain, **CONTINUOUS)})
+    times, session = turns.times, bench.read_trace()
     # The process idles between its turns, so windows count only as far as it launched in them.
     (traced,) = session.query(
         "SELECT sum(gap) AS ns FROM ("
         " SELECT start_ns - lag(start_ns) OVER (ORDER BY start_ns) AS gap FROM calls"
-        " WHERE start_ns > (SELECT max(start_ns) FROM calls) - ?"
+        " WHERE start_ns > ?"
         ") WHERE gap < 5e6",
-        sum(map(sum, times.values())),
+        turns.began_ns,
     )
     return _ratios(times) | {
         "total_time_ratio": round(sum(times["gpulab"]) / sum(times["untraced"]), 3),
@@ -110,7 +110,7 @@ def _against_peers(bench: Bench, plain: Contender, is_pytorch: bool) -> Result:
     for mode in ("cuda", "stacks") if is_pytorch else ():
         argv = [*plain.argv, "--torch-profiler", mode]
         contenders[f"torch.profiler, {mode}"] = Contender(argv, plain.env)
-    times = bench.run(contenders)
+    times = bench.run(contenders).times
     return _ratios(times) | {"gpulab_over_floor": _quartiles(times["gpulab"], times["floor"])}
 
 

@@ -13,6 +13,7 @@ import random
 import select
 import signal
 import subprocess
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,10 +29,15 @@ class Contender:
     env: Mapping[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Turns:
+    times: dict[str, list[int]]  # of each contender, in each round
+    began_ns: int  # when warming up was over
+
+
 def take_turns(
     contenders: Mapping[str, Contender], rounds: int, folder: Path, show: Callable[[str], None]
-) -> dict[str, list[int]]:
-    """Each contender's time in each round."""
+) -> Turns:
     times: dict[str, list[int]] = {name: [] for name in contenders}
     with contextlib.ExitStack() as running:
         live = [
@@ -43,6 +49,7 @@ def take_turns(
         show("warming up")
         for process in live:
             process.answer()
+        began_ns = time.time_ns()
         order = random.Random(0)
         for number in range(rounds):
             show(f"round {number + 1} of {rounds}")
@@ -51,7 +58,7 @@ def take_turns(
                 times[process.name].append(process.answer())
         for process in live:
             process.send("stop")
-    return times
+    return Turns(times, began_ns)
 
 
 class _Process:

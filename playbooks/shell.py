@@ -17,12 +17,14 @@ def ensure_pulumi() -> Path:
 
 
 def exports() -> str:
-    """Not the venv's own bin/: its `python` would hide the one that the user's programs need."""
-    invoke = Path(sys.executable).with_name("invoke")
+    """Launchers, since the programs' own folders hold a `python` that would hide the user's."""
+    programs = [str(Path(sys.executable).with_name("invoke")), str(ensure_pulumi())]
 
-    def write_launcher(folder: Path) -> None:
-        (folder / "invoke").write_text(f'#!/bin/sh\nexec {shlex.quote(str(invoke))} "$@"\n')
-        (folder / "invoke").chmod(0o755)
+    def write_launchers(folder: Path) -> None:
+        for program in programs:
+            launcher = folder / Path(program).name
+            launcher.write_text(f'#!/bin/sh\nexec {shlex.quote(program)} "$@"\n')
+            launcher.chmod(0o755)
 
-    folders = [cached("programs/launchers", str(invoke), write_launcher), ensure_pulumi().parent]
-    return f'export PATH={shlex.quote(str(folders[0]))}:"$PATH":{shlex.quote(str(folders[1]))}'
+    folder = cached("programs/launchers", programs, write_launchers)
+    return f'export PATH={shlex.quote(str(folder))}:"$PATH"'

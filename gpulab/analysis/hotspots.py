@@ -15,7 +15,7 @@ FRAMEWORK = re.compile(
     r"/(site|dist)-packages/(torch|triton|jax|jaxlib|cupy|numba)/|/torchinductor_|^<frozen "
     r"|/lib/python3[.\d]*/(?!site-packages|dist-packages)|/libcu\w+\.so"
 )
-RUNTIME_FUNCTION = re.compile(r"__cudart|cuda[A-Z]|__device_stub|cudaError \w+<|libcudart_|\?$")
+RUNTIME_FUNCTION = re.compile(r"(__|lib)?cuda(rt|[A-Z])|__device_stub|\?$")
 
 OPERATORS = """
 WITH counted AS (
@@ -65,9 +65,15 @@ def operator_figures(session: Session) -> Row:
 
 def _responsible_frame(frames: dict[int, Row], stack: int | None) -> Row:
     innermost = frame = frames.get(stack or 0, {})
-    while frame and (FRAMEWORK.search(frame["file"]) or RUNTIME_FUNCTION.match(frame["function"])):
-        frame = frames.get(frame["caller"], {})
-    return frame or innermost
+    while frame:
+        caller = frames.get(frame["caller"], {})
+        # Code that was generated, as Triton's launchers are, belongs to whoever called it.
+        is_generated = frame["file"] == "<string>" and caller.get("file", "<string>") != "<string>"
+        is_stub = RUNTIME_FUNCTION.match(frame["function"]) is not None
+        if not (is_generated or is_stub or FRAMEWORK.search(frame["file"])):
+            return frame
+        frame = caller
+    return innermost
 
 
 def _ranked(rows: list[Row]) -> list[Row]:

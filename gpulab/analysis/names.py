@@ -17,6 +17,8 @@ def short_name(name: str) -> str:
         depth -= character in ">)" and depth > 0
     base = re.split(r"[\s:]", outer.strip())[-1] if outer != bare or "::" in bare else bare
     inside = bare.partition(f"{base}<")[2]
+    if base == "kernel":  # cuBLAS has several, and only their namespace tells them apart
+        return outer.split()[-1]
     if base.startswith("Kernel") and "cutlass" in inside:
         return re.split(r"[<>,]", inside)[0]
     operation = next((o for o in OPERATION.findall(inside) if not WRAPPERS.match(o)), None)

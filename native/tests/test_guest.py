@@ -176,7 +176,8 @@ def test_profiler_start_and_stop_in_a_loop_reach_no_cupti_function(trace):
         for _ in range(5000):
             cuda.profiler(1); cuda.launch("k"); cuda.profiler(0)
         cuda.sync()
-        print(cuda.calls_of("cuptiActivityFlushAll"), cuda.calls_of("cuptiActivityDisable"), time.monotonic() - began)
+        print(cuda.calls_of("cuptiActivityFlushAll"), cuda.calls_of("cuptiActivityDisable"))
+        print(time.monotonic() - began)
     """)
 
     flushes, disables, seconds = map(float, run.stdout.split())

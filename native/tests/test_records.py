@@ -83,7 +83,10 @@ def test_ranges_alone_never_load_cupti(trace):
 def test_threads_without_python_keep_their_name_and_their_step(trace, plain_build):
     run = trace([plain_build.standins / "threads", "500"])
 
-    per_thread = "SELECT (name, count(*)) FROM calls JOIN threads USING (thread) WHERE kind = 'launch' GROUP BY name"
+    per_thread = (
+        "SELECT (name, count(*)) FROM calls JOIN threads USING (thread)"
+        " WHERE kind = 'launch' GROUP BY name"
+    )
     assert sorted(run.column(per_thread)) == [(f"worker-{n}", 500) for n in range(4)]
     assert sorted(
         run.column("SELECT (domain, name, count(duration_ns)) FROM ranges GROUP BY domain, name")
@@ -107,7 +110,8 @@ def test_children_write_their_own_files_and_leave_the_parents_alone(trace):
             cuda.push("loader"); cuda.pop()
             sys.exit()
         os.wait()
-        subprocess.run([sys.executable, "-c", "import cuda; cuda.init(); cuda.launch('child'); cuda.sync()"])
+        child = "import cuda; cuda.init(); cuda.launch('child'); cuda.sync()"
+        subprocess.run([sys.executable, "-c", child])
         cuda.launch("after")
         cuda.sync()
         cuda.pop()
@@ -118,7 +122,10 @@ def test_children_write_their_own_files_and_leave_the_parents_alone(trace):
         "SELECT name FROM kernels JOIN calls USING (process, correlation) ORDER BY kernels.start_ns"
     )
     assert run.column(joined) == ["before", "child", "after"]
-    in_main_thread = "SELECT name FROM ranges JOIN processes USING (process) WHERE thread = pid AND duration_ns > 0"
+    in_main_thread = (
+        "SELECT name FROM ranges JOIN processes USING (process)"
+        " WHERE thread = pid AND duration_ns > 0"
+    )
     assert sorted(run.column(in_main_thread)) == ["loader", "parent"]
 
 

@@ -67,7 +67,7 @@ def test_flan_t5_has_as_many_kernels_in_a_step_as_torch_profiler_sees(tmp_path):
     print(ours["steps"], ours["tracing"], theirs["steps"])
     assert ours["steps"]["kernels"] == theirs["steps"]["kernels"]
     assert ours["findings"][0]["id"] == "launch-bound"
-    assert ours["top_lines"][0]["file"].endswith("modeling_t5.py")
+    assert "/transformers/" in ours["top_lines"][0]["file"]
 
 
 @pytest.mark.parametrize(

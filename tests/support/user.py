@@ -1,0 +1,68 @@
+"""A user at a terminal, in their own copy of the project, with the stand-in cloud behind it."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+
+from gpulab.project import project_root
+from tests import programs
+from tests.support import cloud as standin
+
+PROJECT = "my-project"
+# Pulumi takes the home folder from the account, not from HOME, so `--local` would be the real one.
+LOG_IN = 'pulumi login "file://$HOME"'
+COPIED = ["Pulumi.yaml", "tasks.py", "gpulab", "infra", "native", "playbooks", "workloads"]
+
+
+class User:
+    def __init__(self, folder, sandbox):
+        self.cloud = standin.Cloud(folder / "cloud", PROJECT, sandbox)
+        self.checkout, self.home, tools = folder / "gpulab", folder / "home", folder / "bin"
+        for path in (self.checkout, self.home / ".ssh", tools):
+            path.mkdir(parents=True)
+        for name in COPIED:
+            source = project_root() / name
+            (shutil.copytree if source.is_dir() else shutil.copy)(source, self.checkout / name)
+        (self.checkout / ".venv").symlink_to(sys.prefix)
+
+        (tools / "invoke").symlink_to(f"{sys.prefix}/bin/invoke")
+        for plugin in (tools / "pulumi-resource-gcp", tools / "pulumi-resource-tls"):
+            plugin.write_text(
+                f"#!/bin/sh\nexec {shlex.quote(sys.executable)} -m tests.support.provider\n"
+            )
+            plugin.chmod(0o755)
+        (self.home / ".ssh/config").write_text(f"Host 127.0.0.*\n  Port {self.cloud.ssh_port}\n")
+        self.env = os.environ | {
+            "HOME": str(self.home),
+            "PATH": f"{tools}:{os.environ['PATH']}:{programs.location('pulumi')}/bin",
+            "PULUMI_HOME": str(self.home / ".pulumi"),
+            "PULUMI_CONFIG_PASSPHRASE": "a passphrase",
+            "STANDIN_CLOUD": self.cloud.url,
+            "GOOGLE_COMPUTE_CUSTOM_ENDPOINT": f"{self.cloud.url}/compute/v1/",
+            "GOOGLE_OAUTH_ACCESS_TOKEN": standin.TOKEN,
+        }
+
+    def tries(self, line, **variables):
+        env = {name: value for name, value in (self.env | variables).items() if value is not None}
+        return subprocess.run(
+            line,
+            shell=True,
+            cwd=self.checkout,
+            env=env,
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+
+    def types(self, line, **variables):
+        done = self.tries(line, **variables)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    def makes_a_stack(self):
+        self.types(LOG_IN)
+        self.types("pulumi stack init dev")
+        self.types(f"pulumi config set gcp:project {PROJECT}")
+        return self

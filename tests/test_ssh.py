@@ -1,0 +1,88 @@
+"""--host USER@HOST against a real OpenSSH server."""
+
+import json
+import shlex
+import signal
+
+import pytest
+
+from gpulab.errors import GpulabError
+from gpulab.hosts import ssh
+from gpulab.hosts.agent import Agent
+from gpulab.hosts.base import HostUnreachable
+from tests.support import sshd
+from tests.support.sessions import invoke, result_of
+
+pytestmark = pytest.mark.linux
+
+
+@pytest.fixture
+def server(tmp_path, sandbox, monkeypatch):
+    private, public = sshd.new_key()
+    server = sshd.Sshd(tmp_path / "server", public, sandbox).start()
+    server.target = f"{sshd.USER}@127.0.0.1:{server.port}"
+    server.known_hosts = tmp_path / ".ssh/known_hosts"
+    server.known_hosts.parent.mkdir()
+    authority = f"@cert-authority * {sshd.new_key()[1]}"
+    server.known_hosts.write_text(f"{authority}\n[127.0.0.1]:{server.port} {server.host_key}\n")
+    (tmp_path / ".ssh/id_ed25519").write_text(private)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    yield server
+    server.stop()
+
+
+def test_a_command_arrives_byte_for_byte_past_a_chatty_login_shell(server, tmp_path):
+    (server.home / ".bashrc").write_text("printf 'Welcome!'; echo noise >&2\n")
+    awkward = ["two words", "$HOME `id` $(id)", 'it\'s "quoted"', "é\n*", ""]
+    echo = "import json, sys; print(json.dumps(sys.argv[1:]))"
+    command = shlex.join(["python3", "-c", echo, *awkward])
+
+    done = invoke(
+        "profile",
+        "--host",
+        server.target,
+        "--command",
+        command,
+        "--out",
+        tmp_path / "out",
+        "--json",
+    )
+
+    assert result_of(done)["host"] == server.target
+    assert json.loads((tmp_path / "out/baseline/output.log").read_text()) == awkward
+
+
+def test_an_unknown_host_key_is_refused(server):
+    server.known_hosts.write_text("")
+
+    with pytest.raises(GpulabError, match=f"accept its key: ssh -p {server.port}"):
+        ssh.SshHost.from_target(server.target)
+
+
+def test_a_changed_host_key_is_refused(server):
+    server.known_hosts.write_text(f"[127.0.0.1]:{server.port} {sshd.new_key()[1]}\n")
+
+    with pytest.raises(GpulabError, match="not the one in known_hosts"):
+        ssh.SshHost.from_target(server.target)
+
+
+def test_a_refused_login_and_a_closed_port_are_told_apart(server):
+    (server.folder / "authorized_keys").write_text("")
+    with pytest.raises(ssh.LoginRefused):
+        ssh.SshHost.from_target(server.target)
+
+    server.stop()
+    with pytest.raises(HostUnreachable):
+        ssh.SshHost.from_target(server.target)
+
+
+@pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_host_that_freezes_or_dies_in_a_call_is_noticed(server, monkeypatch, fate):
+    agent = Agent(ssh.SshHost.from_target(server.target))
+    folder = str(server.home / "pass")
+    job = {"env": {}, "path_first": [], "gpus": [], "timeout_seconds": 5}
+    agent.call("start", folder=folder, argv=["sh", "-c", "echo hello; sleep 5"], **job)
+    monkeypatch.setattr(ssh, "SILENCE_SECONDS", 2)
+
+    with pytest.raises(HostUnreachable, match="stopped answering"):
+        agent.call("follow", lambda line: server.send(fate), folder=folder)
