@@ -23,7 +23,9 @@ constexpr double kGpuTimePerBuffer = 200e6;
 constexpr size_t kSmallestBuffer = 1 << 10;
 constexpr size_t kFirstBuffer = 4 << 10;
 constexpr size_t kLargestBuffer = 512 << 10;
-constexpr size_t kBudget = 32 << 20;
+constexpr size_t kBudget = 28 << 20;
+// Fresh memory would cost the launching thread a page fault for every twenty kernels.
+constexpr size_t kMostSpares = 8;
 
 const char* text(const char* maybe) { return maybe ? maybe : ""; }
 
@@ -55,7 +57,12 @@ void Activity::lend(uint8_t** buffer, size_t* size) {
   const size_t wanted = std::max(kSmallestBuffer, std::min<size_t>(next_size_, left / 8)) & ~7;
   // Refused a buffer, CUPTI drops records and counts them; before 12.9 it may crash instead.
   if (wanted > left && cupti_.version >= kCupti12_9) return;
-  *buffer = static_cast<uint8_t*>(malloc(wanted));
+  if (wanted == kLargestBuffer && !spares_.empty()) {
+    *buffer = spares_.back();
+    spares_.pop_back();
+  } else {
+    *buffer = static_cast<uint8_t*>(malloc(wanted));
+  }
   if (!*buffer) return;
   *size = wanted;
   loans_[*buffer] = {wanted, marks_};
@@ -68,7 +75,7 @@ void Activity::take_back(uint8_t* buffer, size_t filled) {
   const auto loan = loans_.extract(buffer);
   lock.unlock();
   if (!loan) return;  // lent by another profiler before we attached
-  const std::unique_ptr<uint8_t, void (*)(void*)> owned(buffer, free);
+  std::unique_ptr<uint8_t, void (*)(void*)> owned(buffer, free);
 
   int64_t gpu_time = 0;
   CUpti_Activity* record = nullptr;
@@ -84,6 +91,8 @@ void Activity::take_back(uint8_t* buffer, size_t filled) {
 
   lock.lock();
   lent_bytes_ -= loan.mapped().size;
+  if (loan.mapped().size == kLargestBuffer && spares_.size() < kMostSpares)
+    spares_.push_back(owned.release());
 }
 
 void Activity::count_dropped() {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <mutex>
 #include <unordered_map>
+#include <vector>
 
 #include "correlations.h"
 #include "cupti_library.h"
@@ -46,6 +47,7 @@ class Activity {
 
   std::mutex mutex_;  // never held while calling CUPTI, which may be waiting for a buffer
   std::unordered_map<uint8_t*, Loan> loans_;
+  std::vector<uint8_t*> spares_;
   size_t lent_bytes_ = 0;
   uint64_t marks_ = 0;
 };

@@ -49,7 +49,9 @@ Collector::Collector(const Settings& settings, Recorder& recorder, Window& windo
       window_(window),
       cupti_(settings.cupti_path),
       stacks_(stack_source(settings.stacks)),
-      activity_(cupti_, recorder, window, correlations_) {
+      activity_(cupti_, recorder, window, correlations_),
+      // Windows that the program opens come too often for it to pay.
+      may_detach_(settings.detach && capture_ == Capture::kTimed && cupti_.version >= kCupti12_6) {
   recorder.fact("cupti_path", cupti_.path);
   recorder.fact("cupti_version", std::to_string(cupti_.version));
   recorder.fact("stacks", stacks_->name());
@@ -98,9 +100,9 @@ bool Collector::collect() {
   if (window_.serial()) return false;
   if (!activity_.drained()) return true;
   disable_activity();
-  // Once used, CUPTI slows every CUDA call until it is finalised, which crashes with graphs
-  // before 12.6. Windows that the program opens come too often for it to pay.
-  detach_wanted_ = capture_ == Capture::kTimed && cupti_.version >= kCupti12_6;
+  // Once used, CUPTI slows every CUDA call until it is finalised. A window in which the program
+  // made no call says nothing about whether that is safe.
+  detach_wanted_ = window_.had_calls();
   return false;
 }
 
@@ -123,6 +125,7 @@ void Collector::find_apis() {
     for (const auto& [pattern, kind] : kHooks) {
       if (fnmatch(pattern, name, 0) == 0) apis_[id] = {name, kind};
     }
+    apis_[id].launches_graph = fnmatch("cuGraphLaunch*", name, 0) == 0;
   }
   // Some libraries call these in a loop, so they are hooked only on request.
   if (capture_ == Capture::kProfilerApi) {
@@ -174,18 +177,30 @@ void Collector::stop() {
   detach_wanted_ = false;
 }
 
+// Finalising while another thread launches, or with graphs about, has stalled a program for seconds
+// and failed its kernels. One sight of either rules it out for the life of the process.
+void Collector::note_caller(const Api& api) {
+  if (!may_detach_.load(std::memory_order_relaxed)) return;
+  const pthread_t self = pthread_self();
+  pthread_t first{};
+  first_caller_.compare_exchange_strong(first, self);
+  if ((first && first != self) || api.launches_graph) may_detach_ = false;
+}
+
 // CUPTI may only be finalised as an API call returns. The end of a wait is the safest such place:
 // the program is not capturing a graph there, and has just let the GPU catch up.
 void Collector::detach_if_wanted() {
-  if (!detach_wanted_.load(std::memory_order_relaxed)) return;
+  if (!detach_wanted_.load(std::memory_order_relaxed) || !may_detach_) return;
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || !detach_wanted_.exchange(false)) return;
+  if (activity_.has_lent()) cupti_.cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
   if (cupti_.cuptiFinalize() == CUPTI_SUCCESS) state_ = State::kDetached;
 }
 
 void Collector::on_call(const Api& api, const CUpti_CallbackData& call) {
   uint64_t& start = *call.correlationData;
   if (call.callbackSite == CUPTI_API_ENTER) {
+    note_caller(api);
     start = window_.admit(correlations_.advance(call.correlationId)) ? now_ns() : 0;
     return;
   }

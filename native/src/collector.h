@@ -1,6 +1,8 @@
 // Attaches to CUPTI, records the driver calls that start or await GPU work, and lets go again.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -46,6 +48,7 @@ class Collector {
     std::string name;
     SiteKind kind = SiteKind::kNone;
     Control control = Control::kNone;
+    bool launches_graph = false;
   };
 
   template <typename Change>
@@ -55,6 +58,7 @@ class Collector {
   void enable_activity();
   void disable_activity();
   void stop();
+  void note_caller(const Api& api);
   void detach_if_wanted();
   void on_call(const Api& api, const CUpti_CallbackData& call);
   void on_control(Control control);
@@ -75,6 +79,8 @@ class Collector {
   std::mutex mutex_;
   State state_ = State::kDetached;
   CUpti_SubscriberHandle subscriber_ = nullptr;
+  std::atomic<bool> may_detach_;
+  std::atomic<pthread_t> first_caller_{};
   std::atomic<bool> detach_wanted_{false};
   std::atomic<bool> profiler_started_{false};
 };

@@ -39,8 +39,10 @@ class Table {
   std::string bytes_;
 };
 
-// What was recorded between two writes. Each member becomes one chunk, numbered in this order.
+// What was recorded between two writes. Each table becomes one chunk, numbered in this order.
 struct Batch {
+  int64_t events = 0;
+
   std::string strings;       // each ends in NUL
   Table<4> frames;           // caller, file, function, line
   Table<6> sites;            // kind, thread, thread name, name, domain, frame
@@ -55,8 +57,6 @@ struct Batch {
   Table<2, 2> range_ends;    // time, range
   Table<2> losses;           // reason, count since the process began
   Table<2> timeline;         // time, moment
-
-  int64_t events = 0;
 
   size_t size() const;
   std::string encode() const;

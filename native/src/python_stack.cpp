@@ -46,14 +46,15 @@ class PythonStacks : public StackSource {
 
   uint64_t fingerprint() const override {
     uint64_t key = 0;
-    walk([&](Address, Address code, int offset) { key = mix(key ^ identity(code), offset); });
+    walk([&](Address, Address code, int offset) { key = mix_in(key, code, offset); });
     return key;
   }
 
   std::vector<Frame> frames() const override {
     std::vector<Frame> frames;
     walk([&](Address frame, Address code, int offset) {
-      if (!has_started(frame, code, offset)) return;
+      if (field(code, kObjectType) != python_.code_type || !has_started(frame, code, offset))
+        return;
       frames.push_back({utf8(field(code, layout_.code.file)), utf8(field(code, layout_.code.name)),
                         python_.line_at(code, offset)});
     });
@@ -88,7 +89,7 @@ class PythonStacks : public StackSource {
       if (has_owner && field<char>(frame, layout_.frame.owner) >= kOwnedByInterpreter) continue;
       // 3.14 tags the low bits of this reference.
       const auto code = reinterpret_cast<Address>(field<uintptr_t>(frame, layout_.frame.code) & ~3);
-      if (!code || field(code, kObjectType) != python_.code_type) continue;
+      if (!code) continue;
       const long offset = has_owner
                               ? field(frame, layout_.frame.position) - (code + layout_.code.size)
                               : field<int>(frame, layout_.frame.position) * 2;
@@ -106,11 +107,15 @@ class PythonStacks : public StackSource {
 
   // An address alone will not do: the next code object often lands where a freed one was. From
   // 3.12 on each has a serial number; before that, only its contents tell it from its forerunner.
-  uint64_t identity(Address code) const {
-    if (layout_.code.version != kAbsent) {
-      if (const auto serial = field<uint32_t>(code, layout_.code.version))
-        return mix(reinterpret_cast<uintptr_t>(code), serial);
-    }
+  uint64_t mix_in(uint64_t key, Address code, uint32_t offset) const {
+    uint64_t serial = 0;
+    if (layout_.code.version != kAbsent) serial = field<uint32_t>(code, layout_.code.version);
+    if (serial) return mix(key ^ reinterpret_cast<uintptr_t>(code), serial << 32 | offset);
+    return mix(key ^ contents(code), offset);
+  }
+
+  __attribute__((noinline)) uint64_t contents(Address code) const {
+    if (field(code, kObjectType) != python_.code_type) return 0;
     const Address lines = field(code, layout_.code.line_table);
     return key_of(field<int>(code, layout_.code.first_line),
                   text(field(code, layout_.code.file)).bytes,

@@ -139,10 +139,11 @@ Batch Recorder::take(bool ends_segment) {
 }
 
 bool Recorder::admit() {
-  const size_t size = batch_.size();
-  const bool filling = size > kMaxBatchBytes / 4 || ids_.size() > kMaxIds / 2;
+  // Measuring the batch touches a dozen cache lines, too many for every launch.
+  if (batch_.events % 32 == 0) batch_bytes_ = batch_.size();
+  const bool filling = batch_bytes_ > kMaxBatchBytes / 4 || ids_.size() > kMaxIds / 2;
   if (filling && !std::exchange(writer_woken_, true)) wake_writer_();
-  if (size < kMaxBatchBytes && ids_.size() < kMaxIds) {
+  if (batch_bytes_ < kMaxBatchBytes && ids_.size() < kMaxIds) {
     ++batch_.events;
     return true;
   }

@@ -48,6 +48,22 @@ struct Device {
   uint32_t multiprocessors, major, minor;
 };
 
+// For a lock that is held for nanoseconds. A launching thread that slept on it would lose tens of
+// microseconds, so it tries again first.
+class BriefMutex {
+ public:
+  void lock() {
+    for (int tries = 0; tries < 200; ++tries) {
+      if (mutex_.try_lock()) return;
+    }
+    mutex_.lock();
+  }
+  void unlock() { mutex_.unlock(); }
+
+ private:
+  std::mutex mutex_;
+};
+
 // Its lock is the innermost: nothing is called under it that could call back or wait.
 class Recorder {
  public:
@@ -85,9 +101,10 @@ class Recorder {
   void describe_process();
 
   const std::function<void()> wake_writer_;
-  std::mutex mutex_;
-  Batch batch_;
+  BriefMutex mutex_;
+  size_t batch_bytes_ = 0;
   bool writer_woken_ = false;
+  Batch batch_;
 
   std::unordered_map<uint64_t, uint32_t> ids_;
   std::array<uint32_t, kCatalogues> last_id_{};

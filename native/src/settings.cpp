@@ -81,6 +81,12 @@ Stacks stacks_in(const char* name) {
   refuse(name, "choose python, native or none");
 }
 
+bool detach_in(const char* name) {
+  const std::string text = lowered(variable(name));
+  if (!text.empty() && text != "auto" && text != "never") refuse(name, "choose auto or never");
+  return text != "never";
+}
+
 // The program may change its working directory later.
 std::string absolute(const std::string& path) {
   char here[PATH_MAX];
@@ -121,6 +127,7 @@ Settings Settings::from_environment() {
   settings.cupti_path = variable("GPULAB_CUPTI");
   settings.stacks = stacks_in("GPULAB_STACKS");
   settings.max_disk_bytes = disk_cap_in("GPULAB_MAX_DISK");
+  settings.detach = detach_in("GPULAB_DETACH");
   read_capture(settings);
   return settings;
 }

@@ -19,7 +19,8 @@ struct Settings {
   std::chrono::nanoseconds delay{0};
   std::chrono::nanoseconds duration{0};  // zero: until the program ends
   std::chrono::nanoseconds every{0};     // zero: a single window
-  int64_t max_disk_bytes = 0;            // zero: no cap
+  bool detach = true;
+  int64_t max_disk_bytes = 0;  // zero: no cap
 
   // Throws with the variable's name and the accepted forms.
   static Settings from_environment();

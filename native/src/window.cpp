@@ -53,4 +53,9 @@ bool Window::covers(uint64_t correlation) const {
   return window != admitted_.end() && window->first <= correlation;
 }
 
+bool Window::had_calls() const {
+  const std::lock_guard lock(mutex_);
+  return has_launches_;
+}
+
 }  // namespace gpulab

@@ -29,6 +29,9 @@ class Window {
   bool admit(uint64_t correlation);
   bool covers(uint64_t correlation) const;
 
+  // In the latest window.
+  bool had_calls() const;
+
  private:
   struct Launches {
     uint64_t first, last;

@@ -78,19 +78,26 @@ def test_delay_and_duration_attach_late_and_let_go_of_cupti_afterwards(trace):
     assert "Partial capture" in cautions(summarise(run.session))[0]
 
 
-def test_cupti_before_12_6_is_never_finalised(trace):
-    run = trace(
-        f"""{UNTIL}
+@pytest.mark.parametrize(
+    ("hazard", "variables"),
+    [
+        ("cuda.graph('node', 2)", {}),
+        ("t = threading.Thread(target=cuda.sync); t.start(); t.join()", {}),
+        ("pass", {"STANDIN_VERSION": 22}),
+        ("pass", {"GPULAB_DETACH": "never"}),
+    ],
+)
+def test_cupti_is_only_disabled_where_finalising_it_is_unsafe(trace, hazard, variables):
+    program = f"""{UNTIL}
         cuda.init()
+        {hazard}
         until(lambda: not cuda.is_tracing())
+        time.sleep(0.1)
         cuda.sync()
         print(cuda.calls_of("cuptiFinalize"))
-    """,
-        GPULAB_DURATION="100ms",
-        STANDIN_VERSION=22,
-    )
+    """
 
-    assert run.stdout == "0\n"
+    assert trace(program, GPULAB_DURATION="500ms", **variables).stdout == "0\n"
 
 
 def test_a_duty_cycle_is_labelled_sampled_and_its_ids_never_collide(trace):

@@ -152,16 +152,26 @@ def test_sigkill_on_a_busy_gpu_loses_less_than_a_second(env, plain, tmp_path, mi
     assert count(session, "losses") == 0
 
 
-def test_a_duty_cycle_under_eight_launching_threads(trace, plain):
-    session = trace(plain, "threads", **DUTY_CYCLE)
+def attachments(session):
+    """Correlation IDs jump by 2**33 each time CUPTI is attached again."""
+    return column(session, "SELECT count(DISTINCT correlation >> 33) FROM kernels")[0]
 
-    assert column(session, "SELECT count(DISTINCT correlation >> 33) FROM kernels")[0] > 10
+
+def test_a_duty_cycle_lets_go_of_cupti_in_a_program_with_one_thread(trace, plain):
+    assert attachments(trace(plain, "threads", "1", **DUTY_CYCLE)) > 10
+
+
+def test_a_duty_cycle_under_eight_launching_threads(trace, plain):
+    session = trace(plain, "threads", "8", **DUTY_CYCLE)
+
+    assert attachments(session) == 1
+    assert count(session, "kernels") == count(session, "calls WHERE kind = 'launch'")
 
 
 def test_a_duty_cycle_under_threads_and_graphs(trace):
-    session = trace(
-        PYTHON, PROGRAMS / "frameworks.py", "long_running", prints="correct\n", **DUTY_CYCLE
-    )
+    program = PROGRAMS / "frameworks.py"
+    session = trace(PYTHON, program, "long_running", prints="correct\n", **DUTY_CYCLE)
 
-    assert column(session, "SELECT count(DISTINCT correlation >> 33) FROM kernels")[0] > 10
+    assert attachments(session) == 1
     assert count(session, "kernels WHERE in_graph") > 0
+    assert column(session, "SELECT max(duration_ns) FROM kernels")[0] < 50e6

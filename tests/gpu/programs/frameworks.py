@@ -116,7 +116,7 @@ def with_jax():
 
 
 def long_running():
-    """Threads, graph replays and new captures, while CUPTI comes and goes. The sums must hold."""
+    """Threads, graph replays and new captures, while tracing comes and goes. The sums must hold."""
     import torch
 
     until, wrong = time.monotonic() + 12, []

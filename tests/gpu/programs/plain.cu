@@ -2,7 +2,7 @@
 //   plain copies        one of each kind of work
 //   plain profiler      100 kernels between cudaProfilerStart and Stop, and 200 outside
 //   plain busy MS       keeps the queue full of kernels of MS milliseconds, and never ends
-//   plain threads       eight threads launch and wait for ten seconds
+//   plain threads N     N threads launch and wait for ten seconds
 
 #include <cuda_profiler_api.h>
 
@@ -43,10 +43,10 @@ void profiler() {
   }
 }
 
-void threads() {
+void threads(int count) {
   const auto until = std::chrono::steady_clock::now() + std::chrono::seconds(10);
   std::vector<std::thread> workers;
-  for (int i = 0; i < 8; ++i) {
+  for (int i = 0; i < count; ++i) {
     workers.emplace_back([&] {
       cudaStream_t stream;
       cudaStreamCreate(&stream);
@@ -63,7 +63,7 @@ int main(int, char** arguments) {
   const std::string mode = arguments[1];
   if (mode == "copies") copies();
   if (mode == "profiler") profiler();
-  if (mode == "threads") threads();
+  if (mode == "threads") threads(atoi(arguments[2]));
   if (mode == "busy") {
     cudaFree(nullptr);
     puts("started");
