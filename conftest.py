@@ -17,7 +17,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 NOWHERE = "127.0.0.1:9"
-FOREIGN_SETTINGS = ("GPULAB_", "PULUMI_", "GOOGLE_", "CLOUDSDK_", "PIP_", "HF_", "SSH_", "XDG_")
+FOREIGN_SETTINGS = (
+    "CXX",
+    "GPULAB_",
+    "PULUMI_",
+    "GOOGLE_",
+    "CLOUDSDK_",
+    "PIP_",
+    "HF_",
+    "SSH_",
+    "XDG_",
+)
 # Tests must come out the same on a machine that has these.
 HIDDEN_PROGRAMS = {"nvidia-smi", "pulumi", "systemctl", "sudo", "gcloud", "python3"}
 

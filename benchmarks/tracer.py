@@ -3,7 +3,7 @@
 import shutil
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,10 @@ from gpulab.session.tables import TableWriter
 HERE = project_root() / "benchmarks"
 STORM_LAUNCHES = 100_000
 TRAINING_STEPS = 10
+CLOSE_RIVALS = 2  # processes each for gpulab and the floor
 # A turn lasts about one period, so that it meets its fair share of windows.
-CONTINUOUS_STEPS = 8
-CONTINUOUS = {"GPULAB_DURATION": "300ms", "GPULAB_EVERY": "4s"}
+CONTINUOUS_STEPS = 5
+CONTINUOUS = {"GPULAB_DURATION": "200ms", "GPULAB_EVERY": "3s"}
 NSYS_OPTIONS = ["-t", "cuda,nvtx", "-s", "none", "--cpuctxsw=none"]
 
 Result = dict[str, Any]
@@ -37,7 +38,7 @@ class Bench:
 
     def pytorch(self, workload: str, steps: int) -> Contender:
         argv = [self.python, "-m", "benchmarks.contender", workload, str(steps)]
-        return Contender(argv, {"PYTHONPATH": str(project_root())})
+        return Contender(argv, {"PYTHONPATH": str(project_root()), "PYTHONHASHSEED": "0"})
 
     def traced(self, plain: Contender, **settings: str) -> Contender:
         injected = dict.fromkeys(["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"], self.tracer)
@@ -72,14 +73,21 @@ def storm(bench: Bench) -> Result:
     program = bench.folder / "storm"
     _compile(["nvcc", "-O2", "-arch=native", HERE / "storm.cu", "-o", program])
     result = _against_peers(bench, Contender([str(program), str(STORM_LAUNCHES)]), is_pytorch=False)
-    launched = STORM_LAUNCHES * (bench.rounds + 1)
+    launched = STORM_LAUNCHES * (bench.rounds + 1) * CLOSE_RIVALS
     return result | {"launched": launched, "lost": launched - _kernels(bench.read_trace())}
 
 
 def continuous(bench: Bench) -> Result:
     """By total time, since a median would pass over the turns that met a window."""
     plain = bench.pytorch("generation", CONTINUOUS_STEPS)
-    turns = bench.run({"untraced": plain, "gpulab": bench.traced(plain, **CONTINUOUS)})
+    attached = {"GPULAB_DETACH": "never", "GPULAB_TRACE_DIR": str(bench.folder / "attached")}
+    turns = bench.run(
+        {
+            "untraced": plain,
+            "gpulab": bench.traced(plain, **CONTINUOUS),
+            "gpulab, never detaching": bench.traced(plain, **CONTINUOUS, **attached),
+        }
+    )
     times, session = turns.times, bench.read_trace()
     # The process idles between its turns, so windows count only as far as it launched in them.
     (traced,) = session.query(
@@ -90,7 +98,11 @@ def continuous(bench: Bench) -> Result:
         turns.began_ns,
     )
     return _ratios(times) | {
-        "total_time_ratio": round(sum(times["gpulab"]) / sum(times["untraced"]), 3),
+        **{
+            f"total time, {name}": round(sum(each) / sum(times["untraced"]), 3)
+            for name, each in times.items()
+            if name != "untraced"
+        },
         "share_of_time_traced": round(float(traced["ns"] or 0) / sum(times["gpulab"]), 3),
     }
 
@@ -103,8 +115,8 @@ def _against_peers(bench: Bench, plain: Contender, is_pytorch: bool) -> Result:
     contenders = {
         "untraced": plain,
         "untraced again": plain,
-        "floor": Contender(plain.argv, {**plain.env, **floor}),
-        "gpulab": bench.traced(plain),
+        "floor": Contender(plain.argv, {**plain.env, **floor}, CLOSE_RIVALS),
+        "gpulab": replace(bench.traced(plain), processes=CLOSE_RIVALS),
         "nsys": Contender([_find_nsys(), "profile", *NSYS_OPTIONS, *plain.argv], plain.env),
     }
     for mode in ("cuda", "stacks") if is_pytorch else ():

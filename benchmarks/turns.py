@@ -20,13 +20,15 @@ from pathlib import Path
 
 from gpulab.errors import GpulabError, last_lines
 
-EXIT_SECONDS = 15
+EXIT_SECONDS = 8
 
 
 @dataclass(frozen=True)
 class Contender:
     argv: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict)
+    # Even so, identical processes differ by a percent or two. Several are averaged.
+    processes: int = 1
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,13 @@ class Turns:
 def take_turns(
     contenders: Mapping[str, Contender], rounds: int, folder: Path, show: Callable[[str], None]
 ) -> Turns:
-    times: dict[str, list[int]] = {name: [] for name in contenders}
+    times = {name: [0] * rounds for name in contenders}
+    names = [name for name, contender in contenders.items() for _ in range(contender.processes)]
     with contextlib.ExitStack() as running:
-        live = [
-            running.enter_context(
-                contextlib.closing(_Process(name, contender, folder / str(index)))
-            )
-            for index, (name, contender) in enumerate(contenders.items())
-        ]
+        live = []
+        for index, name in enumerate(names):
+            live.append(_Process(name, contenders[name], folder / str(index)))
+            running.callback(live[-1].close)
         show("warming up")
         for process in live:
             process.answer()
@@ -55,7 +56,7 @@ def take_turns(
             show(f"round {number + 1} of {rounds}")
             for process in order.sample(live, len(live)):
                 process.send("go")
-                times[process.name].append(process.answer())
+                times[process.name][number] += process.answer() // names.count(process.name)
         for process in live:
             process.send("stop")
     return Turns(times, began_ns)

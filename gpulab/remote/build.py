@@ -33,7 +33,7 @@ def build(
         raise GpulabError(
             "The tracer needs Linux, as CUDA does.", "Use a lab, or --host USER@HOST."
         )
-    cxx = compiler or "g++"
+    cxx = compiler or os.environ.get("CXX") or "g++"
     has_compiler, compiler_version = ask(cxx, "--version")
     if not has_compiler:
         raise GpulabError(

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <memory>
+#include <utility>
 
 #include "probes.h"
 
@@ -23,9 +23,10 @@ constexpr double kGpuTimePerBuffer = 200e6;
 constexpr size_t kSmallestBuffer = 1 << 10;
 constexpr size_t kFirstBuffer = 4 << 10;
 constexpr size_t kLargestBuffer = 512 << 10;
-constexpr size_t kBudget = 28 << 20;
+constexpr size_t kBudget = 24 << 20;
 // Fresh memory would cost the launching thread a page fault for every twenty kernels.
 constexpr size_t kMostSpares = 8;
+constexpr size_t kWorthWakingFor = 6;
 
 const char* text(const char* maybe) { return maybe ? maybe : ""; }
 
@@ -70,29 +71,41 @@ void Activity::lend(uint8_t** buffer, size_t* size) {
   has_lent_ = true;
 }
 
+// CUPTI may hold up the program's launches while it waits here, so reading is left to the writer.
 void Activity::take_back(uint8_t* buffer, size_t filled) {
+  const std::lock_guard lock(mutex_);
+  if (!loans_.count(buffer)) return;  // lent by another profiler before we attached
+  returned_.emplace_back(buffer, filled);
+  if (returned_.size() == kWorthWakingFor) recorder_.wake_writer();
+}
+
+void Activity::read_returned() {
   std::unique_lock lock(mutex_);
-  const auto loan = loans_.extract(buffer);
+  const auto returned = std::exchange(returned_, {});
   lock.unlock();
-  if (!loan) return;  // lent by another profiler before we attached
-  std::unique_ptr<uint8_t, void (*)(void*)> owned(buffer, free);
-
-  int64_t gpu_time = 0;
-  CUpti_Activity* record = nullptr;
-  while (filled && cupti_.cuptiActivityGetNextRecord(buffer, filled, &record) == CUPTI_SUCCESS)
-    gpu_time += read(*record);
-  if (gpu_time > 0) {
-    const double fitting = filled * kGpuTimePerBuffer / gpu_time;
-    // Growth is gradual so that a few quick kernels at start-up prove nothing.
-    next_size_ =
-        std::clamp<double>(std::min<double>(fitting, std::max(next_size_.load(), filled * 4)),
-                           kSmallestBuffer, kLargestBuffer);
+  for (const auto& [buffer, filled] : returned) {
+    int64_t gpu_time = 0;
+    CUpti_Activity* record = nullptr;
+    while (filled && cupti_.cuptiActivityGetNextRecord(buffer, filled, &record) == CUPTI_SUCCESS)
+      gpu_time += read(*record);
+    if (gpu_time > 0) resize_for(filled, gpu_time);
+    recycle(buffer);
   }
+}
 
-  lock.lock();
-  lent_bytes_ -= loan.mapped().size;
-  if (loan.mapped().size == kLargestBuffer && spares_.size() < kMostSpares)
-    spares_.push_back(owned.release());
+// Growth is gradual, so that a few quick kernels at start-up prove nothing.
+void Activity::resize_for(size_t filled, int64_t gpu_time) {
+  const double fitting = filled * kGpuTimePerBuffer / gpu_time;
+  const double grown = std::max(next_size_.load(), filled * 4);
+  next_size_ = std::clamp<double>(std::min(fitting, grown), kSmallestBuffer, kLargestBuffer);
+}
+
+void Activity::recycle(uint8_t* buffer) {
+  const std::lock_guard lock(mutex_);
+  const size_t size = loans_.extract(buffer).mapped().size;
+  lent_bytes_ -= size;
+  if (size == kLargestBuffer && spares_.size() < kMostSpares) return spares_.push_back(buffer);
+  free(buffer);
 }
 
 void Activity::count_dropped() {

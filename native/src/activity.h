@@ -20,10 +20,11 @@ class Activity {
 
   void lend(uint8_t** buffer, size_t* size);
   void take_back(uint8_t* buffer, size_t filled);
+  void read_returned();
   void count_dropped();
   bool has_lent() const { return has_lent_; }
 
-  // drained() turns true once every buffer that is out at mark() has come back.
+  // drained() turns true once every buffer that is out at mark() has been read.
   void mark();
   bool drained();
 
@@ -32,6 +33,9 @@ class Activity {
     size_t size;
     uint64_t marks_before;
   };
+
+  void resize_for(size_t filled, int64_t gpu_time);
+  void recycle(uint8_t* buffer);
 
   // Returns the GPU time of the record.
   int64_t read(const CUpti_Activity& record);
@@ -47,6 +51,7 @@ class Activity {
 
   std::mutex mutex_;  // never held while calling CUPTI, which may be waiting for a buffer
   std::unordered_map<uint8_t*, Loan> loans_;
+  std::vector<std::pair<uint8_t*, size_t>> returned_;
   std::vector<uint8_t*> spares_;
   size_t lent_bytes_ = 0;
   uint64_t marks_ = 0;

@@ -94,9 +94,7 @@ void Collector::close_window() {
 bool Collector::collect() {
   const std::lock_guard lock(mutex_);
   if (state_ != State::kTracing) return false;
-  // A flush before CUPTI has asked for any buffer can hang.
-  if (activity_.has_lent()) cupti_.cuptiActivityFlushAll(0);
-  activity_.count_dropped();
+  flush(0);
   if (window_.serial()) return false;
   if (!activity_.drained()) return true;
   disable_activity();
@@ -108,11 +106,15 @@ bool Collector::collect() {
 
 void Collector::finish() {
   const std::lock_guard lock(mutex_);
-  if (state_ == State::kTracing) {
-    if (activity_.has_lent()) cupti_.cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
-    activity_.count_dropped();
-  }
+  if (state_ == State::kTracing) flush(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
   stop();
+}
+
+void Collector::flush(uint32_t flags) {
+  // A flush before CUPTI has asked for any buffer can hang.
+  if (activity_.has_lent()) cupti_.cuptiActivityFlushAll(flags);
+  activity_.read_returned();
+  activity_.count_dropped();
 }
 
 void Collector::find_apis() {
@@ -179,7 +181,7 @@ void Collector::stop() {
 
 // Finalising while another thread launches, or with graphs about, has stalled a program for seconds
 // and failed its kernels. One sight of either rules it out for the life of the process.
-void Collector::note_caller(const Api& api) {
+inline void Collector::note_caller(const Api& api) {
   if (!may_detach_.load(std::memory_order_relaxed)) return;
   const pthread_t self = pthread_self();
   pthread_t first{};
@@ -193,11 +195,11 @@ void Collector::detach_if_wanted() {
   if (!detach_wanted_.load(std::memory_order_relaxed) || !may_detach_) return;
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || !detach_wanted_.exchange(false)) return;
-  if (activity_.has_lent()) cupti_.cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+  flush(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
   if (cupti_.cuptiFinalize() == CUPTI_SUCCESS) state_ = State::kDetached;
 }
 
-void Collector::on_call(const Api& api, const CUpti_CallbackData& call) {
+inline void Collector::on_call(const Api& api, const CUpti_CallbackData& call) {
   uint64_t& start = *call.correlationData;
   if (call.callbackSite == CUPTI_API_ENTER) {
     note_caller(api);

@@ -53,6 +53,7 @@ class Collector {
 
   template <typename Change>
   void change_state(Change change);
+  void flush(uint32_t flags);
   void find_apis();
   void subscribe();
   void enable_activity();

@@ -44,17 +44,16 @@ class PythonStacks : public StackSource {
   PythonStacks(const Interpreter& python, const PythonLayout& layout, std::string version)
       : python_(python), layout_(layout), version_(std::move(version)) {}
 
+  // A code object's address alone will not do: the next one often lands where a freed one was.
+  // From 3.12 on each has a serial number; before that, only its contents tell them apart.
   uint64_t fingerprint() const override {
-    uint64_t key = 0;
-    walk([&](Address, Address code, int offset) { key = mix_in(key, code, offset); });
-    return key;
+    return layout_.code.version == kAbsent ? fingerprint_by_contents() : fingerprint_by_serials();
   }
 
   std::vector<Frame> frames() const override {
     std::vector<Frame> frames;
     walk([&](Address frame, Address code, int offset) {
-      if (field(code, kObjectType) != python_.code_type || !has_started(frame, code, offset))
-        return;
+      if (!has_started(frame, code, offset)) return;
       frames.push_back({utf8(field(code, layout_.code.file)), utf8(field(code, layout_.code.name)),
                         python_.line_at(code, offset)});
     });
@@ -89,7 +88,7 @@ class PythonStacks : public StackSource {
       if (has_owner && field<char>(frame, layout_.frame.owner) >= kOwnedByInterpreter) continue;
       // 3.14 tags the low bits of this reference.
       const auto code = reinterpret_cast<Address>(field<uintptr_t>(frame, layout_.frame.code) & ~3);
-      if (!code) continue;
+      if (!code || field(code, kObjectType) != python_.code_type) continue;
       const long offset = has_owner
                               ? field(frame, layout_.frame.position) - (code + layout_.code.size)
                               : field<int>(frame, layout_.frame.position) * 2;
@@ -105,22 +104,36 @@ class PythonStacks : public StackSource {
            offset >= field<int>(code, layout_.code.first_traceable) * 2;
   }
 
-  // An address alone will not do: the next code object often lands where a freed one was. From
-  // 3.12 on each has a serial number; before that, only its contents tell it from its forerunner.
-  uint64_t mix_in(uint64_t key, Address code, uint32_t offset) const {
-    uint64_t serial = 0;
-    if (layout_.code.version != kAbsent) serial = field<uint32_t>(code, layout_.code.version);
-    if (serial) return mix(key ^ reinterpret_cast<uintptr_t>(code), serial << 32 | offset);
-    return mix(key ^ contents(code), offset);
+  // This runs between long stretches of other code, when a mispredicted branch costs as much as
+  // the rest of a frame. So entry frames are not skipped but masked out.
+  uint64_t fingerprint_by_serials() const {
+    const auto at = layout_.frame;
+    const int serial_at = layout_.code.version;
+    uint64_t key = 0;
+    int depth = 0;
+    for (Address frame = innermost_frame(); frame && depth < kMaxFrames;
+         frame = field(frame, at.previous)) {
+      const bool has_source = field<char>(frame, at.owner) < kOwnedByInterpreter;
+      const uintptr_t mask = 0 - uintptr_t{has_source};
+      const uintptr_t code = (field<uintptr_t>(frame, at.code) & ~3 & mask) |
+                             (reinterpret_cast<uintptr_t>(python_.code_type) & ~mask);
+      const uint64_t serial = field<uint32_t>(reinterpret_cast<Address>(code), serial_at);
+      key = mix(key ^ (field<uintptr_t>(frame, at.position) & mask), serial);
+      depth += has_source;
+    }
+    return key;
   }
 
-  __attribute__((noinline)) uint64_t contents(Address code) const {
-    if (field(code, kObjectType) != python_.code_type) return 0;
-    const Address lines = field(code, layout_.code.line_table);
-    return key_of(field<int>(code, layout_.code.first_line),
-                  text(field(code, layout_.code.file)).bytes,
-                  text(field(code, layout_.code.name)).bytes,
-                  std::string_view(lines + kBytesData, field<size_t>(lines, kObjectLength)));
+  __attribute__((noinline)) uint64_t fingerprint_by_contents() const {
+    uint64_t key = 0;
+    walk([&](Address, Address code, int offset) {
+      const Address lines = field(code, layout_.code.line_table);
+      key = key_of(key, offset, field<int>(code, layout_.code.first_line),
+                   text(field(code, layout_.code.file)).bytes,
+                   text(field(code, layout_.code.name)).bytes,
+                   std::string_view(lines + kBytesData, field<size_t>(lines, kObjectLength)));
+    });
+    return key;
   }
 
   Text text(Address object) const {

@@ -14,7 +14,7 @@ namespace {
 
 // With activity.cpp's budget these keep the tracer under 64 MB; docs/tracer.md has the sum.
 constexpr size_t kMaxBatchBytes = 4 << 20;
-constexpr size_t kMaxIds = 128 << 10;
+constexpr size_t kMaxIds = 100'000;
 constexpr size_t kMaxTextBytes = 16 << 10;
 
 thread_local long cached_thread_id = 0;
@@ -38,16 +38,23 @@ void Recorder::call(const Span& span, SiteKind kind, const std::string& api,
                     const StackSource& stacks) {
   const uint64_t key =
       key_of(kSites, thread_id(), reinterpret_cast<uintptr_t>(&api), stacks.fingerprint());
-  std::unique_lock lock(mutex_);
-  if (!admit()) return;
-  uint32_t site = find(key);
-  if (!site) {
-    lock.unlock();
-    const std::vector<Frame> frames = stacks.frames();
-    lock.lock();
-    site = define_site(key, kind, api, "", frames);
+  {
+    const std::lock_guard lock(mutex_);
+    if (const uint32_t site = ids_.find(key)) {
+      if (admit()) calls_.push_back({span, site});
+      return;
+    }
   }
-  batch_.calls.add(span.start, span.correlation, span.end - span.start, site);
+  call_from_new_site(span, key, kind, api, stacks);
+}
+
+__attribute__((cold, noinline)) void Recorder::call_from_new_site(const Span& span, uint64_t key,
+                                                                  SiteKind kind,
+                                                                  const std::string& api,
+                                                                  const StackSource& stacks) {
+  const std::vector<Frame> frames = stacks.frames();
+  const std::lock_guard lock(mutex_);
+  if (admit()) calls_.push_back({span, define_site(key, kind, api, "", frames)});
 }
 
 void Recorder::kernel(const Span& span, const KernelShape& s) {
@@ -56,7 +63,7 @@ void Recorder::kernel(const Span& span, const KernelShape& s) {
              s.block[0], s.block[1], s.block[2], s.registers, s.shared_bytes, s.in_graph);
   const std::lock_guard lock(mutex_);
   if (!admit()) return;
-  uint32_t shape = find(key);
+  uint32_t shape = ids_.find(key);
   if (!shape) {
     batch_.shapes.add(string_id(s.name), s.stream.device, s.stream.id, s.grid[0], s.grid[1],
                       s.grid[2], s.block[0], s.block[1], s.block[2], s.registers, s.shared_bytes,
@@ -84,7 +91,7 @@ void Recorder::range_begin(uint64_t range, std::string_view domain, std::string_
   const uint64_t key = key_of(kSites, thread_id(), domain, name);
   const std::lock_guard lock(mutex_);
   if (!admit()) return;
-  uint32_t site = find(key);
+  uint32_t site = ids_.find(key);
   if (!site) site = define_site(key, SiteKind::kRange, name, domain, {});
   batch_.range_begins.add(now_ns(), range, site);
 }
@@ -124,49 +131,54 @@ bool Recorder::needs_new_segment() {
 }
 
 Batch Recorder::take(bool ends_segment) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (std::exchange(description_stale_, false)) describe_process();
-  if (batch_.size()) batch_.timeline.add(now_ns(), Moment::kAlive);
+  if (batch_.events || batch_.size()) batch_.timeline.add(now_ns(), Moment::kAlive);
   Batch taken = std::exchange(batch_, {});
+  calls_.swap(taken_calls_);
   writer_woken_ = false;
   if (ends_segment) {
-    ids_.clear();
+    ids_ = {};
     last_id_ = {};
     description_stale_ = true;
     batch_.timeline.add(now_ns(), window_open_ ? Moment::kOpened : Moment::kAlive);
   }
+  lock.unlock();
+
+  for (const auto& [span, site] : taken_calls_)
+    taken.calls.add(span.start, span.correlation, span.end - span.start, site);
+  taken_calls_.clear();
   return taken;
 }
 
-bool Recorder::admit() {
-  // Measuring the batch touches a dozen cache lines, too many for every launch.
-  if (batch_.events % 32 == 0) batch_bytes_ = batch_.size();
-  const bool filling = batch_bytes_ > kMaxBatchBytes / 4 || ids_.size() > kMaxIds / 2;
+// Measuring the batch touches a dozen cache lines, too many for every event.
+inline bool Recorder::admit() {
+  if (batch_.events % 64 == 0 && !admit_after_measuring()) return false;
+  ++batch_.events;
+  return true;
+}
+
+__attribute__((noinline)) bool Recorder::admit_after_measuring() {
+  const size_t bytes = batch_.size() + calls_.size() * sizeof(Call);
+  const bool filling = bytes > kMaxBatchBytes / 2 || ids_.size() > kMaxIds / 2;
   if (filling && !std::exchange(writer_woken_, true)) wake_writer_();
-  if (batch_bytes_ < kMaxBatchBytes && ids_.size() < kMaxIds) {
-    ++batch_.events;
-    return true;
-  }
+  if (bytes < kMaxBatchBytes && ids_.size() < kMaxIds) return true;
   ++losses_[static_cast<size_t>(Loss::kQueueFull)];
   description_stale_ = true;
   return false;
 }
 
-uint32_t Recorder::find(uint64_t key) const {
-  const auto found = ids_.find(key);
-  return found == ids_.end() ? 0 : found->second;
-}
-
 uint32_t Recorder::assign(Catalogue catalogue, uint64_t key) {
   const uint32_t id = ++last_id_[catalogue];
-  return ids_[key] = id;
+  ids_.set(key, id);
+  return id;
 }
 
 uint32_t Recorder::string_id(std::string_view text) {
   text = text.substr(0, std::min(text.find('\0'), kMaxTextBytes));
   if (text.empty()) return 0;
   const uint64_t key = key_of(kStrings, text);
-  if (const uint32_t id = find(key)) return id;
+  if (const uint32_t id = ids_.find(key)) return id;
   batch_.strings.append(text).push_back('\0');
   return assign(kStrings, key);
 }
@@ -176,7 +188,7 @@ uint32_t Recorder::stack_id(const std::vector<Frame>& frames) {
   for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
     const uint32_t file = string_id(frame->file), function = string_id(frame->function);
     const uint64_t key = key_of(kFrames, caller, file, function, frame->line);
-    uint32_t id = find(key);
+    uint32_t id = ids_.find(key);
     if (!id) {
       batch_.frames.add(caller, file, function, frame->line);
       id = assign(kFrames, key);

@@ -6,9 +6,11 @@
 #include <mutex>
 #include <string>
 #include <string_view>
-#include <unordered_map>
+#include <vector>
 
 #include "format.h"
+#include "id_table.h"
+#include "spin_lock.h"
 #include "stack.h"
 
 namespace gpulab {
@@ -48,22 +50,6 @@ struct Device {
   uint32_t multiprocessors, major, minor;
 };
 
-// For a lock that is held for nanoseconds. A launching thread that slept on it would lose tens of
-// microseconds, so it tries again first.
-class BriefMutex {
- public:
-  void lock() {
-    for (int tries = 0; tries < 200; ++tries) {
-      if (mutex_.try_lock()) return;
-    }
-    mutex_.lock();
-  }
-  void unlock() { mutex_.unlock(); }
-
- private:
-  std::mutex mutex_;
-};
-
 // Its lock is the innermost: nothing is called under it that could call back or wait.
 class Recorder {
  public:
@@ -83,6 +69,7 @@ class Recorder {
   void moment(Moment moment);
   void lose(Loss reason, int64_t count);
 
+  void wake_writer() const { wake_writer_(); }
   bool needs_new_segment();
 
   // With `ends_segment`, later batches repeat whatever they refer to, so that they stand alone.
@@ -91,8 +78,16 @@ class Recorder {
  private:
   enum Catalogue { kStrings, kFrames, kSites, kShapes, kCatalogues };
 
+  // Encoding is left to the writer: its branches cost more than all the rest of a call's record.
+  struct Call {
+    Span span;
+    uint32_t site;
+  };
+
   bool admit();
-  uint32_t find(uint64_t key) const;
+  bool admit_after_measuring();
+  void call_from_new_site(const Span& span, uint64_t key, SiteKind kind, const std::string& api,
+                          const StackSource& stacks);
   uint32_t assign(Catalogue catalogue, uint64_t key);
   uint32_t string_id(std::string_view text);
   uint32_t stack_id(const std::vector<Frame>& frames);
@@ -101,12 +96,13 @@ class Recorder {
   void describe_process();
 
   const std::function<void()> wake_writer_;
-  BriefMutex mutex_;
-  size_t batch_bytes_ = 0;
+  SpinLock mutex_;
   bool writer_woken_ = false;
+  IdTable ids_;
+  std::vector<Call> calls_;
   Batch batch_;
+  std::vector<Call> taken_calls_;  // the writer's own; the two swap, and so keep their memory
 
-  std::unordered_map<uint64_t, uint32_t> ids_;
   std::array<uint32_t, kCatalogues> last_id_{};
 
   std::map<std::string, std::string> facts_;

@@ -30,9 +30,7 @@ void Window::close() {
   recorder_.moment(Moment::kClosed);
 }
 
-bool Window::admit(uint64_t correlation) {
-  if (always_open_) return true;
-  if (!serial()) return false;
+bool Window::extend(uint64_t correlation) {
   const std::lock_guard lock(mutex_);
   if (!depth_) return false;
   if (!has_launches_) {

@@ -26,7 +26,7 @@ class Window {
   uint16_t serial() const { return serial_.load(std::memory_order_relaxed); }
 
   // Asked as a call begins. If true, the call's GPU work is covered from then on.
-  bool admit(uint64_t correlation);
+  bool admit(uint64_t correlation) { return always_open_ || (serial() && extend(correlation)); }
   bool covers(uint64_t correlation) const;
 
   // In the latest window.
@@ -36,6 +36,8 @@ class Window {
   struct Launches {
     uint64_t first, last;
   };
+
+  bool extend(uint64_t correlation);
 
   Recorder& recorder_;
   const bool always_open_;

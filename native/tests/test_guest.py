@@ -169,20 +169,19 @@ def test_endless_distinct_names_start_new_segments_instead_of_growing(trace):
     assert 150_000 - lost <= names <= 150_000
 
 
-def test_profiler_start_and_stop_in_a_loop_reach_no_cupti_function(trace):
+def test_profiler_start_and_stop_in_a_loop_cause_no_flush(trace):
     run = trace("""
         cuda.init()
-        began = time.monotonic()
         for _ in range(5000):
             cuda.profiler(1); cuda.launch("k"); cuda.profiler(0)
         cuda.sync()
-        print(cuda.calls_of("cuptiActivityFlushAll"), cuda.calls_of("cuptiActivityDisable"))
-        print(time.monotonic() - began)
+        for function in ("flush in main thread", "cuptiActivityDisable", "cuptiActivityFlushAll"):
+            print(cuda.calls_of(function))
     """)
 
-    flushes, disables, seconds = map(float, run.stdout.split())
-    assert flushes <= 2 + seconds * 5  # the writer's own, five a second
-    assert disables == 0
+    flushes_in_loop, disables, all_flushes = map(int, run.stdout.split())
+    assert (flushes_in_loop, disables) == (0, 0)
+    assert all_flushes < 1000  # the writer has its own, five a second
     assert run.count("kernels") == 5000
 
 

@@ -7,6 +7,7 @@
 // STANDIN_FAIL=FUNCTION:CODE makes a function fail. STANDIN_VERSION and STANDIN_FIRST_ID set those.
 
 #include <time.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -254,6 +255,7 @@ CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
 CUptiResult cuptiActivityFlushAll(uint32_t flags) {
   {
     ENTER;
+    s.counts["flush in main thread"] += gettid() == getpid();
     if (!s.buffers.empty()) s.buffers.back().retired = true;
   }
   deliver(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
