@@ -20,9 +20,9 @@ HERE = project_root() / "benchmarks"
 STORM_LAUNCHES = 100_000
 TRAINING_STEPS = 10
 CLOSE_RIVALS = 2  # processes each for gpulab and the floor
-# A turn lasts about one period, so that it meets its fair share of windows.
-CONTINUOUS_STEPS = 5
-CONTINUOUS = {"GPULAB_DURATION": "200ms", "GPULAB_EVERY": "3s"}
+CONTINUOUS_STEPS = 2
+CONTINUOUS_ROUNDS = 6
+CONTINUOUS = {"GPULAB_DURATION": "500ms", "GPULAB_EVERY": "7s"}
 NSYS_OPTIONS = ["-t", "cuda,nvtx", "-s", "none", "--cpuctxsw=none"]
 
 Result = dict[str, Any]
@@ -78,36 +78,43 @@ def storm(bench: Bench) -> Result:
 
 
 def continuous(bench: Bench) -> Result:
+    """Long, since it takes many turns for the windows to fall evenly among them."""
+    return _duty_cycle(replace(bench, rounds=bench.rounds * CONTINUOUS_ROUNDS), "auto")
+
+
+def continuous_attached(bench: Bench) -> Result:
+    """What programs with threads or graphs pay, since CUPTI is never detached from them."""
+    return _duty_cycle(bench, "never")
+
+
+def _duty_cycle(bench: Bench, detach: str) -> Result:
     """By total time, since a median would pass over the turns that met a window."""
     plain = bench.pytorch("generation", CONTINUOUS_STEPS)
-    attached = {"GPULAB_DETACH": "never", "GPULAB_TRACE_DIR": str(bench.folder / "attached")}
-    turns = bench.run(
-        {
-            "untraced": plain,
-            "gpulab": bench.traced(plain, **CONTINUOUS),
-            "gpulab, never detaching": bench.traced(plain, **CONTINUOUS, **attached),
-        }
-    )
+    traced = bench.traced(plain, **CONTINUOUS, GPULAB_DETACH=detach)
+    turns = bench.run({"untraced": plain, "gpulab": traced})
     times, session = turns.times, bench.read_trace()
     # The process idles between its turns, so windows count only as far as it launched in them.
-    (traced,) = session.query(
+    (in_windows,) = session.query(
         "SELECT sum(gap) AS ns FROM ("
         " SELECT start_ns - lag(start_ns) OVER (ORDER BY start_ns) AS gap FROM calls"
         " WHERE start_ns > ?"
         ") WHERE gap < 5e6",
         turns.began_ns,
     )
+    total = sum(times["gpulab"])
     return _ratios(times) | {
-        **{
-            f"total time, {name}": round(sum(each) / sum(times["untraced"]), 3)
-            for name, each in times.items()
-            if name != "untraced"
-        },
-        "share_of_time_traced": round(float(traced["ns"] or 0) / sum(times["gpulab"]), 3),
+        "total_time_ratio": round(total / sum(times["untraced"]), 3),
+        "share_of_time_traced": round(float(in_windows["ns"] or 0) / total, 3),
     }
 
 
-BENCHMARKS = {"flan-t5": flan_t5, "training": training, "storm": storm, "continuous": continuous}
+BENCHMARKS = {
+    "flan-t5": flan_t5,
+    "training": training,
+    "storm": storm,
+    "continuous": continuous,
+    "continuous-attached": continuous_attached,
+}
 
 
 def _against_peers(bench: Bench, plain: Contender, is_pytorch: bool) -> Result:

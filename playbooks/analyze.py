@@ -11,7 +11,7 @@ from gpulab.readers.detect import reader_for
 from gpulab.remote.cache import write_json
 from gpulab.report.page import render
 from gpulab.session.folder import REPORT, SUMMARY, TABLES, create_folder, open_session
-from gpulab.session.manifest import Manifest, Pass, Workload
+from gpulab.session.manifest import FILE, Manifest, Pass, Workload
 from gpulab.session.tables import TableWriter
 
 
@@ -19,6 +19,7 @@ def analyze(file: str, out: str | None) -> dict[str, Any]:
     path = Path(file).expanduser()
     name, read = reader_for(path)
     manifest = Manifest(workload=Workload(file=file), passes={name: Pass(state="imported")})
+    existed = bool(out) and Path(str(out)).expanduser().exists()
     folder = create_folder(out, path.name)
     try:
         with manifest.tracking(folder):
@@ -27,7 +28,10 @@ def analyze(file: str, out: str | None) -> dict[str, Any]:
             _require_work(folder, file)
             return write_report(folder, manifest)
     except GpulabError:
-        shutil.rmtree(folder)  # it holds nothing that the file does not
+        shutil.rmtree(folder / name)  # it holds nothing that the file does not
+        (folder / FILE).unlink()
+        if not existed:
+            folder.rmdir()
         raise
 
 
@@ -42,9 +46,14 @@ def write_report(folder: Path, manifest: Manifest) -> dict[str, Any]:
 
 def _require_work(folder: Path, file: str) -> None:
     session = open_session(folder)
-    if not session.query("SELECT 1 FROM kernels UNION ALL SELECT 1 FROM operators LIMIT 1"):
+    has_kernels, has_operators, has_launches = (
+        session.query(f"FROM {rows} LIMIT 1")
+        for rows in ("kernels", "operators", "calls WHERE kind = 'launch'")
+    )
+    if not has_kernels and (has_launches or not has_operators):
         raise GpulabError(
             f"No GPU work was captured in {file}.",
-            "Record again while the program runs kernels; docs/tracer.md has the variables.",
+            "Record again while the program runs kernels, with no other profiler in the process "
+            "and no hardware counters.",
             "\n".join(row["message"] for row in session.query("FROM warnings")),
         )

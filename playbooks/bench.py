@@ -43,4 +43,4 @@ def print_results(run: dict[str, Any]) -> None:
         for label, value in (result["ratios"] | others).items():
             is_ratio = isinstance(value, list)
             shown = "{1:.3f}x ({0:.3f} to {2:.3f})".format(*value) if is_ratio else value
-            print(f"  {label:<38}{shown}")
+            print(f"  {label:<26}{shown}")

@@ -23,16 +23,16 @@ def launch_bound(summary: Summary) -> Finding | None:
     steps = summary["steps"]
     if steps["basis"] != "step" or steps["gpu_busy_share"] is None or steps["kernels"] < 50:
         return None
-    profiled_idle_ns = steps["profiled_time_ns"] - steps["gpu_busy_ns"]
+    profiled_idle_ns = steps["profiled_mean_ns"] - steps["gpu_busy_ns"]
     if steps["gpu_busy_share"] > 0.6 or steps["short_gaps_ns"] < profiled_idle_ns / 2:
         return None
-    idle_ns = steps["time_ns"] - steps["gpu_busy_ns"]
+    idle_ns = steps["mean_ns"] - steps["gpu_busy_ns"]
     return Finding(
         id="launch-bound",
         title="The GPU waits for the CPU to launch kernels",
         evidence=(
             f"A step launches {steps['kernels']:,} kernels, one every "
-            f"{format_time(steps['time_ns'] / steps['kernels'])}, and each keeps the GPU busy for "
+            f"{format_time(steps['mean_ns'] / steps['kernels'])}, and each keeps the GPU busy for "
             f"{format_time(steps['gpu_busy_ns'] / steps['kernels'])}. The GPU idles for "
             f"{format_share(1 - steps['gpu_busy_share'])} of the step."
         ),

@@ -18,12 +18,15 @@ FRAMEWORK = re.compile(
 RUNTIME_FUNCTION = re.compile(r"(__|lib)?cuda(rt|[A-Z])|__device_stub|\?$")
 
 OPERATORS = """
-WITH counted AS (
+WITH in_steps AS (
     SELECT * FROM operators AS o
-    WHERE NOT EXISTS (FROM steps) OR EXISTS (
+    WHERE EXISTS (
         FROM steps AS s
-        WHERE s.process = o.process AND o.start_ns BETWEEN s.start_ns AND s.start_ns + s.duration_ns
+        WHERE s.process = o.process AND NOT is_warmup
+          AND o.start_ns BETWEEN s.start_ns AND s.start_ns + s.duration_ns
     )
+), counted AS (
+    FROM in_steps UNION ALL FROM operators WHERE NOT EXISTS (FROM in_steps)
 )
 SELECT name, count(*) AS count, sum(self_ns)::BIGINT AS total_ns FROM counted GROUP BY name
 """

@@ -30,10 +30,14 @@ WITH placed AS (
     SELECT sum(kernels) AS kernels, max(busy_ns) AS busy_ns,
            coalesce(arg_max(short_gaps_ns, busy_ns), 0) AS short_gaps_ns
     FROM per_gpu GROUP BY owner, step
+), counted AS (
+    -- A step that launched nothing counts too.
+    SELECT greatest(1, count(*)) AS steps FROM steps
+    WHERE NOT is_warmup AND process IN (SELECT process FROM measured WHERE step > 0)
 )
-SELECT quantile_disc(kernels, 0.5)::BIGINT AS kernels, median(busy_ns)::BIGINT AS gpu_busy_ns,
-       median(short_gaps_ns)::BIGINT AS short_gaps_ns
-FROM per_step
+SELECT (sum(kernels) / steps)::BIGINT AS kernels, (sum(busy_ns) / steps)::BIGINT AS gpu_busy_ns,
+       (sum(short_gaps_ns) / steps)::BIGINT AS short_gaps_ns
+FROM counted LEFT JOIN per_step ON true GROUP BY steps
 """
 
 SPAN = """
@@ -49,38 +53,50 @@ def step_figures(session: Session) -> dict[str, Any]:
     """Latency comes from the baseline pass where there is one: a profiler stretches the gaps."""
     profile = session.passes[0]
     timed_by = "baseline" if "baseline" in session.passes else profile
-    (unmarked,) = session.query("SELECT count(*) AS work FROM measured WHERE step = 0")
-    marked = not unmarked["work"] and all(_marked(session, p) for p in {profile, timed_by})
-    timing = _marked if marked else _whole_process
+    work_is_unmarked = bool(session.query("FROM measured WHERE step = 0 LIMIT 1"))
+    (windows,) = session.query(
+        "SELECT max(captured_ns) AS captured_ns FROM processes WHERE capture <> 'all'"
+    )
 
-    figures: dict[str, Any] = {"basis": "step" if marked else "whole-process", "timed_by": timed_by}
-    figures |= timing(session, timed_by)
-    figures["profiled_time_ns"] = (
-        timing(session, profile)["time_ns"] if profile != "baseline" else None
-    )
+    if not work_is_unmarked and (profiled := _marked(session, profile)):
+        # Should only the profiler have seen the marks, its times are all there is.
+        timed_by = timed_by if _marked(session, timed_by) else profile
+        basis, timed = "step", _marked(session, timed_by)
+    elif windows["captured_ns"]:
+        # The baseline ran to the end, so it says nothing about a part.
+        basis, timed_by = "windows", profile
+        timed = profiled = _once(windows["captured_ns"])
+    else:
+        basis = "whole-process"
+        timed, profiled = (_once(_wall_time(session, name)) for name in (timed_by, profile))
+
     (gpu,) = session.query(GPU_TIME)
-    comparable = gpu["gpu_busy_ns"] is not None and marked != bool(unmarked["work"])
-    share = (
-        min(1, gpu["gpu_busy_ns"] / figures["time_ns"])
-        if comparable and figures["time_ns"]
-        else None
-    )
-    return figures | gpu | {"gpu_busy_share": share}
+    has_share = gpu["gpu_busy_ns"] is not None and timed["mean_ns"] > 0
+    was_profiled = profile != "baseline"
+    return {
+        "basis": basis,
+        "timed_by": timed_by,
+        **timed,
+        "profiled_time_ns": profiled["time_ns"] if was_profiled else None,
+        "profiled_mean_ns": profiled["mean_ns"] if was_profiled else None,
+        **gpu,
+        "gpu_busy_share": min(1, gpu["gpu_busy_ns"] / timed["mean_ns"]) if has_share else None,
+    }
 
 
 def _marked(session: Session, name: str) -> dict[str, Any]:
     (row,) = session.query(
         "SELECT count(*) AS count, median(duration_ns)::BIGINT AS time_ns,"
-        f" min(duration_ns) AS min_ns, max(duration_ns) AS max_ns FROM {name}.steps"
+        " avg(duration_ns)::BIGINT AS mean_ns, min(duration_ns) AS min_ns,"
+        f" max(duration_ns) AS max_ns FROM {name}.steps WHERE NOT is_warmup"
     )
     return row if row["count"] else {}
 
 
-def _whole_process(session: Session, name: str) -> dict[str, Any]:
-    """A file that somebody else recorded has no wall time, so its first to last event serves."""
-    time_ns = session.manifest.passes[name].wall_ns
-    (windows,) = session.query(
-        f"SELECT max(captured_ns) AS captured_ns FROM {name}.processes WHERE capture <> 'all'"
-    )
-    time_ns = windows["captured_ns"] or time_ns or session.query(SPAN)[0]["span_ns"] or 0
-    return {"count": 1, "time_ns": time_ns, "min_ns": time_ns, "max_ns": time_ns}
+def _once(time_ns: int) -> dict[str, Any]:
+    return {"count": 1, **dict.fromkeys(["time_ns", "mean_ns", "min_ns", "max_ns"], time_ns)}
+
+
+def _wall_time(session: Session, name: str) -> int:
+    """A file that somebody else recorded has none, so its first to last event serves."""
+    return session.manifest.passes[name].wall_ns or session.query(SPAN)[0]["span_ns"] or 0

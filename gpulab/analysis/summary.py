@@ -15,6 +15,10 @@ SELECT DISTINCT ON (coalesce(uuid, device::VARCHAR))
 FROM (SELECT DISTINCT process, device FROM kernels) LEFT JOIN devices USING (process, device)
 ORDER BY device, uuid
 """
+ONE_AFTER_ANOTHER = """
+SELECT 1 FROM (SELECT min(start_ns) AS began, max(start_ns) AS ended FROM kernels GROUP BY process)
+HAVING max(began) > min(ended)
+"""
 TOTALS = "SELECT count(*) AS count, coalesce(sum(duration_ns), 0)::BIGINT AS total_ns"
 BYTES = "coalesce(sum(bytes), 0)::BIGINT AS bytes"
 
@@ -65,9 +69,14 @@ def _tracing(session: Session, steps: dict[str, Any]) -> dict[str, Any]:
 
 def _warnings(session: Session, steps: dict[str, Any]) -> list[str]:
     messages = [row["message"] for row in session.query("SELECT message FROM warnings")]
-    if steps["basis"] == "step" and (steps["gpu_busy_ns"] or 0) > 1.1 * steps["time_ns"]:
+    if steps["basis"] == "step" and (steps["gpu_busy_ns"] or 0) > 1.1 * steps["mean_ns"]:
         messages.append(
             "Steps end before their GPU work does, so the step time is too low. "
             "Synchronise inside the step's range."
+        )
+    if session.manifest.workload.file and session.query(ONE_AFTER_ANOTHER):
+        messages.append(
+            "The processes in this trace ran one after another, and are added up. "
+            "If they are separate runs, give each its own GPULAB_TRACE_DIR."
         )
     return messages

@@ -19,6 +19,7 @@ from gpulab.session.tables import SHAPE, TableWriter
 Event = dict[str, Any]
 
 CALL_KINDS = {"Launch": "launch", "Memcpy": "copy", "Memset": "memset", "Synchronize": "sync"}
+LATEST_MICROSECOND = 4 * 10**15
 STEP_OPERATOR = "ProfilerStep#"
 
 
@@ -32,6 +33,7 @@ def read_pytorch(path: Path, tables: TableWriter) -> None:
         operators.write(tables)
         for device in _devices(path) if has_gpu_work else ():
             _add_device(device, tables)
+        tables.check_rows()
     except (
         ijson.JSONError,
         LookupError,
@@ -72,15 +74,21 @@ def _add_device(device: Event, tables: TableWriter) -> None:
     )
 
 
+def _nanoseconds(microseconds: Any) -> int:
+    if abs(microseconds) > LATEST_MICROSECOND:
+        raise ValueError(f"{microseconds} is not a possible time")
+    return int(microseconds * 1000)
+
+
 def _add_event(event: Event, tables: TableWriter, operators: "_Operators") -> bool:
     """True if the event is work on a GPU."""
     category, name, args = event.get("cat", "").lower(), event["name"], event.get("args", {})
-    span = {
-        "process": 0,
-        "start_ns": int(event["ts"] * 1000),
-        "duration_ns": int(event["dur"] * 1000),
-    }
-    work = span | {key: args.get(key) for key in ("correlation", "device", "stream")}
+    start, duration = _nanoseconds(event["ts"]), _nanoseconds(event["dur"])
+    if not isinstance(name, str):
+        raise TypeError(f"an event is named {name!r}")
+    span = {"process": 0, "start_ns": start, "duration_ns": duration}
+    work = span | {key: args.get(key) for key in ("correlation", "stream")}
+    work["device"] = args.get("device") or 0
     match category:
         case "kernel":
             shape = [*args.get("grid", [None] * 3), *args.get("block", [None] * 3)]

@@ -8,8 +8,6 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpulab.errors import GpulabError
-
 Rows = NDArray[np.int64]
 
 MAGIC = b"GPULABTR"
@@ -52,10 +50,7 @@ def read_chunks(file: IO[bytes]) -> Iterator[tuple[str, Rows | list[str]]]:
         raise Damage("it is not a gpulab trace")
     (version,) = struct.unpack("<I", _read(file, 4))
     if version != FORMAT_VERSION:
-        raise GpulabError(
-            f"The trace has format version {version}, and this gpulab reads {FORMAT_VERSION}.",
-            "Update gpulab; if it is up to date, the file is damaged.",
-        )
+        raise Damage(f"it has format version {version}, which needs a newer gpulab")
     while first := file.read(1):
         header = first + _read(file, 7)
         table, length = struct.unpack("<II", header)

@@ -98,6 +98,8 @@ class _Segment:
         facts = {self._strings[key]: self._strings[value] for key, value in rows.tolist()}
         self._known_process = self._known_process or self._trace.process(facts)
         self._process.facts |= facts
+        number, records_before = facts.get("segment", "0"), facts.get("records_before", "0")
+        self._process.segments[number] = records_before
 
     def devices(self, rows: Rows) -> None:
         for device, name, uuid, memory, multiprocessors, major, minor in rows.tolist():

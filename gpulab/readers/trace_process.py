@@ -24,6 +24,7 @@ class TracedProcess:
     devices: dict[int, dict[str, object]] = field(default_factory=dict)
     threads: dict[int, str] = field(default_factory=dict)
     losses: dict[int, int] = field(default_factory=dict)
+    segments: dict[str, str] = field(default_factory=dict)  # number: records before it
     range_begins: list[pa.Table] = field(default_factory=list)
     range_ends: list[Rows] = field(default_factory=list)
 
@@ -75,6 +76,10 @@ class TracedProcess:
             return messages
         if facts.get("stacks", "").startswith("none: unsupported"):
             messages.append(f"no stacks were recorded: {facts['stacks'].removeprefix('none: ')}")
+        if self.segments.keys() != set(map(str, range(len(self.segments)))):
+            before = next(iter(self.segments.values()))
+            missing = "some of its files" if before == "0" else f"{before} earlier records"
+            messages.append(f"{missing} are not here, as under a disk cap; totals cover the rest")
         if not self.exited:
             messages.append("it was killed or is still running, so its last second may be missing")
         if not self.ever_captured:

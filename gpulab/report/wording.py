@@ -37,7 +37,9 @@ def figures(summary: Summary) -> list[Figure]:
         )
         if marked
         else Figure(
-            "Whole process", format_time(steps["time_ns"]), f"{source}; no steps are marked"
+            "Captured windows" if steps["basis"] == "windows" else "Whole process",
+            format_time(steps["time_ns"]),
+            f"{source}; no steps are marked",
         )
     ]
     each = "a step" if marked else "in all"

@@ -82,6 +82,11 @@ class TableWriter:
         arrays = [np.full(count, a) if isinstance(a, int) else a for a in arrays]
         self._append(table, pa.table(arrays, SCHEMAS[table].names).cast(SCHEMAS[table]))
 
+    def check_rows(self) -> None:
+        """Raise now, and not on closing, if a row's values do not suit their columns."""
+        for table in SCHEMAS:
+            self._batch_rows(table)
+
     def __enter__(self) -> Self:
         self._folder.mkdir(parents=True, exist_ok=True)
         return self

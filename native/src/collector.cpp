@@ -25,6 +25,9 @@ constexpr std::pair<const char*, SiteKind> kHooks[] = {
     {"cuGraphLaunch*", SiteKind::kLaunch},     {"cuMemcpy*", SiteKind::kCopy},
     {"cuMemset*", SiteKind::kMemset},          {"cuCtxSynchronize*", SiteKind::kSync},
     {"cuStreamSynchronize*", SiteKind::kSync}, {"cuEventSynchronize*", SiteKind::kSync}};
+// Not recorded, but they give away threads that never launch: a loader's pinning, NCCL's watchdog.
+constexpr const char* kSignsOfLife[] = {"cuEventQuery*", "cuStreamQuery*", "cuEventRecord*",
+                                        "cuMem*Alloc*",  "cuMemFree*",     "cuMemHostRegister*"};
 constexpr uint32_t kCallbackIdsToTry = CUPTI_DRIVER_TRACE_CBID_SIZE + 512;
 
 // CUPTI_ACTIVITY_ATTR_PER_THREAD_ACTIVITY_BUFFER, which older headers lack.
@@ -127,6 +130,9 @@ void Collector::find_apis() {
     for (const auto& [pattern, kind] : kHooks) {
       if (fnmatch(pattern, name, 0) == 0) apis_[id] = {name, kind};
     }
+    apis_[id].hooked = apis_[id].kind != SiteKind::kNone;
+    for (const char* pattern : kSignsOfLife)
+      apis_[id].hooked |= may_detach_ && fnmatch(pattern, name, 0) == 0;
     apis_[id].launches_graph = fnmatch("cuGraphLaunch*", name, 0) == 0;
   }
   // Some libraries call these in a loop, so they are hooked only on request.
@@ -146,7 +152,7 @@ void Collector::subscribe() {
     correlations_.start_over();
   }
   for (uint32_t id = 0; id < apis_.size(); ++id) {
-    if (apis_[id].kind == SiteKind::kNone && apis_[id].control == Control::kNone) continue;
+    if (!apis_[id].hooked && apis_[id].control == Control::kNone) continue;
     cupti_.check(cupti_.cuptiEnableCallback(1, subscriber_, CUPTI_CB_DOMAIN_DRIVER_API, id),
                  "cuptiEnableCallback");
   }
@@ -202,7 +208,6 @@ void Collector::detach_if_wanted() {
 inline void Collector::on_call(const Api& api, const CUpti_CallbackData& call) {
   uint64_t& start = *call.correlationData;
   if (call.callbackSite == CUPTI_API_ENTER) {
-    note_caller(api);
     start = window_.admit(correlations_.advance(call.correlationId)) ? now_ns() : 0;
     return;
   }
@@ -234,6 +239,7 @@ void Collector::callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id
     if (!self || domain != CUPTI_CB_DOMAIN_DRIVER_API || id >= self->apis_.size()) return;
     const Api& api = self->apis_[id];
     const auto& call = *static_cast<const CUpti_CallbackData*>(data);
+    self->note_caller(api);
     if (api.kind != SiteKind::kNone) self->on_call(api, call);
     if (api.control != Control::kNone && call.callbackSite == CUPTI_API_EXIT)
       self->on_control(api.control);

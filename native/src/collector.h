@@ -48,6 +48,7 @@ class Collector {
     std::string name;
     SiteKind kind = SiteKind::kNone;
     Control control = Control::kNone;
+    bool hooked = false;
     bool launches_graph = false;
   };
 

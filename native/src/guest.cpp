@@ -1,11 +1,13 @@
 #include "guest.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
+#include <cstring>
 
 namespace gpulab {
 
@@ -26,6 +28,15 @@ void diagnose(std::string_view message) {
   sigaddset(&raised, errno == EPIPE ? SIGPIPE : SIGXFSZ);
   const timespec no_wait{};
   sigtimedwait(&raised, nullptr, &no_wait);
+}
+
+bool is_last_thread() {
+  char status[2048] = "";
+  const int file = open("/proc/self/status", O_RDONLY | O_CLOEXEC);
+  if (file < 0) return false;
+  const bool was_read = read(file, status, sizeof status - 1) > 0;
+  close(file);
+  return was_read && strstr(status, "\nState:\tZ") && strstr(status, "\nThreads:\t2\n");
 }
 
 SignalsBlocked::SignalsBlocked() {

@@ -21,6 +21,9 @@ inline int64_t now_ns() {
 // Prints the first message that a process is given, on standard error, and no other.
 void diagnose(std::string_view message);
 
+// True once main has left through pthread_exit and only the caller keeps the process alive.
+bool is_last_thread();
+
 // Wraps every entry from the program: no exception escapes and errno is left as it was.
 template <typename Body>
 void guarded(Body&& body) {

@@ -137,7 +137,10 @@ Batch Recorder::take(bool ends_segment) {
   Batch taken = std::exchange(batch_, {});
   calls_.swap(taken_calls_);
   writer_woken_ = false;
+  records_taken_ += taken.events;
   if (ends_segment) {
+    facts_["segment"] = std::to_string(++segment_);
+    facts_["records_before"] = std::to_string(records_taken_);
     ids_ = {};
     last_id_ = {};
     description_stale_ = true;

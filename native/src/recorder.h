@@ -109,6 +109,8 @@ class Recorder {
   std::map<uint32_t, Device> devices_;
   bool description_stale_ = false;
   std::array<int64_t, static_cast<size_t>(Loss::kCount)> losses_{};
+  int64_t segment_ = 0;
+  int64_t records_taken_ = 0;
   bool window_open_ = false;
 };
 

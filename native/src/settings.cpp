@@ -129,6 +129,8 @@ Settings Settings::from_environment() {
   settings.max_disk_bytes = disk_cap_in("GPULAB_MAX_DISK");
   settings.detach = detach_in("GPULAB_DETACH");
   read_capture(settings);
+  // Windows are about GPU work. A run that only times ranges, as a baseline does, keeps them all.
+  if (variable("CUDA_INJECTION64_PATH").empty()) settings.capture = Capture::kAll;
   return settings;
 }
 

@@ -51,7 +51,9 @@ Tracer* Tracer::create() {
   const std::lock_guard lock(creation_mutex);
   if (the_tracer || creation_failed) return the_tracer;
   try {
-    std::unique_ptr<Tracer> tracer(new Tracer(Settings::from_environment()));
+    // Read once, so that a child forked in another working directory shares its parent's folder.
+    static const Settings& settings = *new Settings(Settings::from_environment());
+    std::unique_ptr<Tracer> tracer(new Tracer(settings));
     [[maybe_unused]] static const int registered =
         pthread_atfork(nullptr, nullptr, after_fork_in_child) | atexit(at_exit);
     const SignalsBlocked so_that_the_writer_takes_none;
@@ -160,6 +162,7 @@ void Tracer::write_until_exit() {
       pause = std::min(pause, kTickWhileDraining);
     write_batch(true);
 
+    if (is_last_thread()) break;
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, pause, [&] { return woken_ || exiting_; });
     woken_ = false;

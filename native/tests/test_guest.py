@@ -201,3 +201,9 @@ def test_a_cuda_12_program_gets_the_cupti_12_from_its_own_wheels(trace, plain_bu
     run = trace(f"import ctypes; ctypes.CDLL('{runtime}/libcudart.so.12'); cuda.init()")
 
     assert "cuda_cupti/lib/libcupti.so.12" in run.column("SELECT cupti FROM processes")[0]
+
+
+def test_the_writer_does_not_keep_a_finished_program_alive(trace):
+    run = trace("import ctypes; cuda.push('r'); cuda.pop(); ctypes.CDLL(None).pthread_exit(None)")
+
+    assert run.count("ranges") == 1

@@ -100,12 +100,14 @@ def test_threads_without_python_keep_their_name_and_their_step(trace, plain_buil
 
 
 def test_children_write_their_own_files_and_leave_the_parents_alone(trace):
-    run = trace("""
+    run = trace(
+        """
         import subprocess
         cuda.init()
         cuda.push("parent")
         cuda.launch("before")
         if os.fork() == 0:
+            os.chdir("/")
             cuda.pop()
             cuda.push("loader"); cuda.pop()
             sys.exit()
@@ -115,7 +117,9 @@ def test_children_write_their_own_files_and_leave_the_parents_alone(trace):
         cuda.launch("after")
         cuda.sync()
         cuda.pop()
-    """)
+    """,
+        GPULAB_TRACE_DIR="trace",
+    )
 
     assert run.count("processes") == 3
     joined = (

@@ -83,6 +83,7 @@ def test_delay_and_duration_attach_late_and_let_go_of_cupti_afterwards(trace):
     [
         ("cuda.graph('node', 2)", {}),
         ("t = threading.Thread(target=cuda.sync); t.start(); t.join()", {}),
+        ("t = threading.Thread(target=cuda.poll); t.start(); t.join(); cuda.sync()", {}),
         ("pass", {"STANDIN_VERSION": 22}),
         ("pass", {"GPULAB_DETACH": "never"}),
     ],
@@ -139,6 +140,7 @@ def test_the_disk_cap_holds_across_runs_and_the_newest_segments_stand_alone(trac
         run.count("kernels JOIN calls USING (correlation) WHERE name = 'turn 129' AND stack > 0")
         == 1000
     )
+    assert "earlier records are not here" in run.column("FROM warnings")[0]
     assert run.column("SELECT name FROM devices") == ["Stand-in GPU"]
 
 
@@ -152,3 +154,10 @@ def test_tracing_goes_on_when_a_collector_takes_the_files_away(trace):
     """)
 
     assert run.column(KERNELS)[-1] == "later"
+
+
+def test_a_baseline_keeps_its_ranges_whatever_window_is_asked_for(trace):
+    program = "cuda.push('step'); cuda.pop()"
+    run = trace(program, CUDA_INJECTION64_PATH=None, GPULAB_CAPTURE="profiler-api")
+
+    assert run.count("ranges") == 1

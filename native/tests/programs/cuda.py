@@ -6,6 +6,7 @@ driver = ctypes.CDLL("libcuda.so.1")
 
 init = driver.standin_init
 sync = driver.standin_sync
+poll = driver.standin_poll
 profiler = driver.standin_profiler
 failed_launch = driver.standin_failed_launch
 pop = driver.standin_pop

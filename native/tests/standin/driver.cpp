@@ -66,6 +66,8 @@ void standin_memset(uint64_t bytes) {
 
 void standin_sync() { make({CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize}); }
 
+void standin_poll() { make({CUPTI_DRIVER_TRACE_CBID_cuEventQuery}); }
+
 void standin_profiler(int on) {
   make({on ? CUPTI_DRIVER_TRACE_CBID_cuProfilerStart : CUPTI_DRIVER_TRACE_CBID_cuProfilerStop});
 }

@@ -26,6 +26,7 @@ void standin_graph(const char* name, int kernels);
 void standin_copy(int kind, int from, int to, uint64_t bytes);
 void standin_memset(uint64_t bytes);
 void standin_sync();
+void standin_poll();
 void standin_profiler(int on);
 int standin_push(const char* name);
 int standin_pop();

@@ -1,0 +1,159 @@
+"""Our own traces: a real one from an H100, and cut, corrupted and forged ones."""
+
+import gzip
+import io
+import struct
+import tempfile
+import zlib
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from gpulab import open_session
+from gpulab.analysis.summary import summarise
+from gpulab.readers import segment
+from gpulab.readers.trace import read_traces
+from gpulab.session.tables import TableWriter
+from tests.support.sessions import FIXTURES, count, invoke, result_of, session_from
+
+H100 = FIXTURES / "h100-flan-t5-small.gpulab.gz"
+HEADER = b"GPULABTR" + struct.pack("<I", 1)
+INT64 = st.integers(-(2**63), 2**63 - 1)
+
+
+def chunk(table, payload):
+    body = struct.pack("<II", table, len(payload)) + payload
+    return body + struct.pack("<I", zlib.crc32(body))
+
+
+def varints(*numbers):
+    """Written from docs/trace-format.md, apart from the tracer's encoder."""
+    out = bytearray()
+    for number in numbers:
+        rest = number * 2 if number >= 0 else -number * 2 - 1
+        while rest > 127:
+            rest, low = divmod(rest, 128)
+            out.append(low + 128)
+        out.append(rest)
+    return bytes(out)
+
+
+PREAMBLE = (
+    HEADER
+    + chunk(1, b"\0".join([b"pid", b"42", b"gemm", b""]))
+    + chunk(3, varints(1, 7, 0, 3, 0, 0))
+    + chunk(4, varints(3, *[1] * 11))
+    + chunk(5, varints(1, 2))
+)
+BATCHES = [chunk(8, varints(1000 * n, n, 50, 1, 500, 1, 60, 1)) for n in range(1, 6)]
+WHOLE = PREAMBLE + b"".join(BATCHES)
+
+
+def tables_of(data):
+    """The kernels' durations and the warnings, without the cost of opening a session."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "trace").write_bytes(data)
+        with TableWriter(folder) as tables:
+            read_traces([folder / "trace"], tables)
+        found = {path.stem: pq.read_table(path).to_pydict() for path in folder.glob("*.parquet")}
+    return found.get("kernels", {}).get("duration_ns", []), found.get("warnings", {}).get("message")
+
+
+def whole_batches_before(offset):
+    return sum(len(PREAMBLE) + len(b"".join(BATCHES[:n])) <= offset for n in range(1, 6))
+
+
+def test_the_h100_trace(tmp_path):
+    summary = result_of(invoke("analyze", H100, "--out", tmp_path / "out", "--json"))
+
+    assert [device["name"] for device in summary["devices"]] == ["NVIDIA H100 80GB HBM3"]
+    assert (summary["steps"]["count"], summary["steps"]["kernels"]) == (2, 9919)
+    assert [finding["id"] for finding in summary["findings"]] == ["launch-bound"]
+    assert summary["top_kernels"][0]["short_name"] == "internal::gemvx::kernel"
+    assert summary["top_lines"][1]["function"] == "T5LayerNorm.forward"
+    assert summary["warnings"] == []
+    session = open_session(tmp_path / "out")
+    assert (
+        count(session, "kernels JOIN calls USING (process, correlation) WHERE stack > 0")
+        == summary["kernels"]["count"]
+    )
+    assert len(gzip.decompress(H100.read_bytes())) / summary["kernels"]["count"] < 20
+
+
+def test_a_stored_session_of_version_1_opens_whole():
+    session = open_session(FIXTURES / "session-v1")
+
+    again = summarise(session)
+    for key in ("devices", "kernels", "copies", "steps"):
+        assert again[key] == session.summary[key]
+    assert session.manifest.state == "complete"
+
+
+@given(st.lists(st.tuples(INT64, INT64), min_size=1, max_size=30))
+def test_any_numbers_decode_to_themselves(rows):
+    data = HEADER + chunk(13, varints(*(number for row in rows for number in row)))
+
+    ((_, decoded),) = segment.read_chunks(io.BytesIO(data))
+
+    assert [tuple(row) for row in decoded.tolist()] == rows
+
+
+@given(st.integers(0, len(WHOLE)))
+@example(len(WHOLE))
+@example(len(WHOLE) - 1)
+def test_a_cut_file_gives_every_whole_chunk_and_a_warning(length):
+    durations, warnings = tables_of(WHOLE[:length])
+
+    kept = whole_batches_before(length)
+    assert durations == [50, 60] * kept
+    if length > len(PREAMBLE):
+        assert bool(warnings) == (whole_batches_before(length - 1) == kept)
+
+
+@given(st.integers(0, len(WHOLE) - 1), st.integers(1, 255))
+def test_a_corrupted_file_gives_what_precedes_the_damage_and_a_warning(offset, flipped):
+    data = bytearray(WHOLE)
+    data[offset] ^= flipped
+
+    durations, warnings = tables_of(data)
+
+    assert durations == [50, 60] * whole_batches_before(offset)
+    assert "read only in part" in warnings[0]
+
+
+@st.composite
+def forged_chunks(draw):
+    table = draw(st.sampled_from(list(segment.LAYOUTS)))
+    columns = segment.LAYOUTS[table].columns
+    row = st.lists(st.integers(-1, 3) | INT64, min_size=columns, max_size=columns)
+    return chunk(table, draw(row.map(lambda numbers: varints(*numbers)) | st.binary(max_size=20)))
+
+
+@settings(max_examples=400)
+@given(st.lists(forged_chunks(), max_size=4))
+def test_nonsense_with_valid_checksums_never_costs_what_came_before(chunks):
+    durations, _ = tables_of(WHOLE + b"".join(chunks))
+
+    assert durations[:10] == [50, 60] * 5
+
+
+def test_unknown_tables_are_skipped():
+    assert tables_of(PREAMBLE + chunk(99, b"\xff") + BATCHES[0]) == ([50, 60], None)
+
+
+@pytest.mark.parametrize(
+    ("other", "naming"),
+    [(b"GPULABTR" + struct.pack("<I", 2), "newer gpulab"), (gzip.compress(WHOLE)[:40], "in part")],
+)
+def test_one_unreadable_file_does_not_cost_the_others(tmp_path, other, naming):
+    (tmp_path / "a").write_bytes(other)
+    (tmp_path / "b").write_bytes(WHOLE)
+
+    session = session_from(trace=lambda tables: read_traces(list(tmp_path.iterdir()), tables))
+
+    assert count(session, "kernels") == 10
+    assert naming in session.query("FROM warnings")[0]["message"]
