@@ -81,12 +81,19 @@ class SshHost:
 
     @classmethod
     def with_keys(
-        cls, name: str, target: str, private_key: str, host_keys: Collection[str]
+        cls,
+        name: str,
+        target: str,
+        private_key: str,
+        host_keys: Collection[str],
+        proxy_command: Sequence[str] = (),
     ) -> "SshHost":
         """A host whose public keys (base64) came from its cloud. No key is written to disk."""
         key = paramiko.Ed25519Key.from_private_key(io.StringIO(private_key))
         connection = _connection(target, pkey=key, allow_agent=False, look_for_keys=False)
         connection.connect_kwargs.pop("key_filename", None)
+        if proxy_command:
+            connection.gateway = shlex.join(proxy_command)
         impostor = HostUnreachable(
             f"The machine at {connection.host} does not have the host key of {name}.",
             "Try again in a minute; if that fails too, do not trust this network.",
