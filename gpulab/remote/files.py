@@ -31,3 +31,8 @@ def pack(folder: str) -> None:
 def remove(session: str) -> None:
     """Delete a session that has been fetched."""
     shutil.rmtree(home() / "sessions" / session, ignore_errors=True)
+
+
+def leftovers() -> list[str]:
+    """The sessions on this host that have not been fetched whole."""
+    return sorted(path.parent.name for path in home().glob("sessions/*/manifest.json"))
