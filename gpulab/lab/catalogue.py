@@ -1,9 +1,12 @@
 """The typed form of catalogue.toml."""
 
+import re
 import tomllib
 from importlib import resources
 
 from pydantic import BaseModel, ConfigDict
+
+from gpulab.errors import GpulabError, suggest
 
 HOURS_A_MONTH = 730
 
@@ -44,3 +47,19 @@ class Catalogue(_Data):
 CATALOGUE = Catalogue.model_validate(
     tomllib.loads(resources.files("gpulab.lab").joinpath("catalogue.toml").read_text())
 )
+
+
+def gpu_name(typed: str) -> str:
+    """The catalogue's name for what people type: A100, nvidia-tesla-t4, "H100 80GB HBM3"."""
+    by_spelling = {
+        _spelling(alias): name
+        for name, gpu in CATALOGUE.gpus.items()
+        for alias in (name, gpu.accelerator)
+    }
+    if name := by_spelling.get(_spelling(typed)):
+        return name
+    raise GpulabError(f"Unknown gpu {typed!r}.", suggest(typed.lower(), CATALOGUE.gpus))
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"nvidia|tesla|sxm[45]?|hbm\de?|gb?$|gb|[\s_-]", "", name.strip().lower())
