@@ -1,69 +1,166 @@
-#!/usr/bin/python3
-"""A lab's boot script: open the GPU's counters to every user, and make that take effect.
+"""What a machine needs at every boot: open counters, its MIG layout, and on a lab the watchdog.
 
-It runs as root at every boot, from the VM's metadata, and so stands alone.
+gpulab.lab.boot_script wraps this module for the VM's metadata, and `invoke setup` calls the same
+functions on a live host. All of it runs as root.
 """
 
 from __future__ import annotations
 
-import re
-import subprocess
+import json
+import os
 import sys
 from pathlib import Path
+from typing import Any
+
+from gpulab.errors import GpulabError
+from gpulab.remote import facts, mig, services
+from gpulab.remote.cache import write_json
+from gpulab.remote.commands import ask, report
 
 OPTION = "options nvidia NVreg_RestrictProfilingToAdminUsers=0\n"
-OPTION_FILE = "etc/modprobe.d/gpulab-profiling.conf"
-REBOOTED_FILE = "var/lib/gpulab/rebooted"
+# kmod reads these files by name, and the last value of an option wins.
+OPTION_FILE = Path("/etc/modprobe.d/zz-gpulab-profiling.conf")
+PROGRAM_FOLDER = Path("/usr/local/lib/gpulab")
+STATE = Path("/var/lib/gpulab")
+STACK_LAYOUT = STATE / "stack-layout.json"
+CHOSEN_LAYOUT = STATE / "chosen-layout.json"
+REBOOTED_FOR = STATE / "rebooted-for.json"
+
+MIG_UNIT = "gpulab-mig.service"
+MIG_UNIT_TEXT = f"""\
+[Unit]
+Description=gpulab: restore the MIG layout
+After=systemd-modules-load.service nvidia-persistenced.service
+
+[Service]
+Type=oneshot
+ExecStart=/usr/bin/python3 {PROGRAM_FOLDER}/boot-script
+
+[Install]
+WantedBy=multi-user.target
+"""
+WATCHDOG_UNIT = "gpulab-watchdog.service"
+WATCHDOG_UNIT_TEXT = """\
+[Unit]
+Description=gpulab: stop when idle, and warn passes of a preemption
+
+[Service]
+WorkingDirectory={folder}
+ExecStart=/usr/bin/python3 -Bm gpulab.remote.watchdog {idle_limit_seconds}
+Restart=always
+RestartSec=5
+"""
 
 
-def log(message: str) -> None:
-    print(f"gpulab boot: {message}", flush=True)
+def boot_lab(layout: mig.Layout | None, idle_limit_seconds: int) -> None:
+    """`layout` is the stack's, or None for a GPU that has no MIG."""
+    # First, so that a lab whose set-up fails still stops billing.
+    unit = WATCHDOG_UNIT_TEXT.format(folder=PROGRAM_FOLDER, idle_limit_seconds=idle_limit_seconds)
+    services.define(WATCHDOG_UNIT, unit)
+    services.systemctl("restart", "--no-block", WATCHDOG_UNIT)
 
+    if layout != _recall(STACK_LAYOUT):  # the stack was edited after any `setup --mig`
+        CHOSEN_LAYOUT.unlink(missing_ok=True)
+        _remember(STACK_LAYOUT, layout)
+    layout = wanted_layout()
 
-def succeeds(*argv: str) -> bool:
-    try:
-        return subprocess.run(argv, stdin=subprocess.DEVNULL).returncode == 0
-    except OSError as error:
-        log(str(error))
-        return False
-
-
-def counters_are_open(root: Path) -> bool:
-    parameters = root / "proc/driver/nvidia/params"
-    if not parameters.exists():
-        succeeds("modprobe", "nvidia")
-    live = parameters.read_text() if parameters.exists() else ""
-    return re.search(r"^RmProfilingAdminOnly: *0", live, re.MULTILINE) is not None
-
-
-def write_option(root: Path) -> None:
-    path = root / OPTION_FILE
-    if path.exists() and path.read_text() == OPTION:
+    write_option()
+    if facts.counters_restricted() is None:
+        ask("modprobe", "nvidia")
+    # The driver reads its options as it loads, and an A100 in a VM changes mode as it boots.
+    # Both are asked for before the one reboot that serves them.
+    counters_open = facts.counters_restricted() is False
+    modes_set = layout is None or mig.set_modes(layout)
+    if not (counters_open and modes_set) and _recall(REBOOTED_FOR) != {"layout": layout}:
+        report("rebooting once, for the driver option or the MIG mode")
+        reboot()
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(OPTION)
+
+    if not modes_set:
+        raise GpulabError("The MIG mode is still pending after a reboot.", "Not trying another.")
+    mig.create_slices(layout or [])
+    if not counters_open:
+        raise GpulabError("GPU counters are still closed after a reboot.", "Not trying another.")
+    REBOOTED_FOR.unlink(missing_ok=True)
+
+
+def boot_other_host() -> None:
+    """Never reboots: nobody is there to say yes."""
+    layout = wanted_layout()
+    if layout and not apply_layout(layout):
+        raise GpulabError("The MIG mode is pending.", "Run `invoke setup --mig` again.")
+
+
+def write_option() -> None:
+    if OPTION_FILE.exists() and OPTION_FILE.read_text() == OPTION:
+        return
+    OPTION_FILE.parent.mkdir(parents=True, exist_ok=True)
+    OPTION_FILE.write_text(OPTION)
     # The driver may be loaded from the initramfs, which has its own copy of the options.
-    if not succeeds("update-initramfs", "-u", "-k", "all"):
-        log("could not rebuild the initramfs; the option may still apply")
+    rebuilt, complaint = ask("update-initramfs", "-u", "-k", "all", timeout=None)
+    if not rebuilt:
+        report(f"could not rebuild the initramfs; the option may still apply: {complaint}")
 
 
-def main(root: Path) -> int:
-    write_option(root)
-    rebooted = root / REBOOTED_FILE
-    if counters_are_open(root):
-        rebooted.unlink(missing_ok=True)
-        log("GPU counters are open to all users")
-        return 0
-    if rebooted.exists():
-        log("GPU counters are still restricted after a reboot; not trying another")
-        return 1
+def reboot() -> None:
+    """Noted on disk first, so that the boot script does not add a reboot of its own."""
+    _remember(REBOOTED_FOR, {"layout": wanted_layout()})
+    os.sync()
+    services.systemctl("reboot")
 
-    # The driver reads its options only as it loads, which it did before this script ran.
-    rebooted.parent.mkdir(parents=True, exist_ok=True)
-    rebooted.touch()
-    log("rebooting once to reload the driver")
-    return 0 if succeeds("systemctl", "reboot") else 1
+
+def wanted_layout() -> mig.Layout | None:
+    """The one that the next boot applies."""
+    chosen = _recall(CHOSEN_LAYOUT)
+    layout: mig.Layout | None = _recall(STACK_LAYOUT) if chosen is None else chosen
+    return layout
+
+
+def apply_layout(layout: mig.Layout) -> bool:
+    """Whether it is in place. If not, the modes are pending and the next boot finishes it."""
+    modes_set = mig.set_modes(layout)
+    if modes_set:
+        mig.create_slices(layout)
+    return modes_set
+
+
+def choose_layout(layout: mig.Layout, script: str | None) -> bool:
+    """`setup --mig`. A host that has no boot script in its metadata is given `script`."""
+    in_place = apply_layout(layout)
+    if script and layout:
+        PROGRAM_FOLDER.mkdir(parents=True, exist_ok=True)
+        (PROGRAM_FOLDER / "boot-script").write_text(script, encoding="utf-8")
+        services.define(MIG_UNIT, MIG_UNIT_TEXT)
+        services.systemctl("enable", MIG_UNIT)
+    else:
+        services.remove(MIG_UNIT)
+    _remember(CHOSEN_LAYOUT, layout)
+    return in_place
+
+
+def _remember(path: Path, value: object) -> None:
+    STATE.mkdir(parents=True, exist_ok=True)
+    write_json(path, value)
+    STATE.chmod(0o755)
+    path.chmod(0o644)
+
+
+def _recall(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def main(lab: bool, **settings: Any) -> None:
+    try:
+        if lab:
+            boot_lab(**settings)
+        else:
+            boot_other_host()
+    except GpulabError as error:
+        sys.exit(f"gpulab boot: {error}")
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1] if sys.argv[1:] else "/")))
+    main(**json.loads(sys.argv[1]))

@@ -36,11 +36,11 @@ def run(argv: Sequence[str | Path], failure: str, next_step: str) -> None:
         raise GpulabError(failure, next_step, last_lines("".join(tail)))
 
 
-def ask(*argv: str | Path) -> tuple[bool, str]:
-    """Whether a quick read-only command succeeded, and its answer or its complaint."""
+def ask(*argv: str | Path, timeout: float | None = 60) -> tuple[bool, str]:
+    """Whether a command succeeded, and its answer or its complaint."""
     try:
         done = subprocess.run(
-            argv, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=60
+            argv, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=timeout
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return False, str(error)

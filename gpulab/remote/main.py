@@ -29,6 +29,7 @@ VERBS: dict[str, Callable[..., Any]] = {
     "store": files.store,
     "pack": files.pack,
     "remove": files.remove,
+    "leftovers": files.leftovers,
     "start": runner.start,
     "supervise": runner.supervise,
     "follow": runner.follow,

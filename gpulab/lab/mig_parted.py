@@ -1,0 +1,89 @@
+"""Reads the configuration files of NVIDIA's mig-parted, bare or inside a ConfigMap."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from ruamel.yaml import YAML, YAMLError
+
+from gpulab.errors import GpulabError, suggest
+
+Count = Annotated[int, Field(ge=0, strict=True)]
+EXAMPLE = "A mig-parted file has `version: v1` and `mig-configs:`; docs/mig.md shows one."
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid", alias_generator=lambda name: name.replace("_", "-"))
+
+    devices: Literal["all"] | list[Count]
+    mig_enabled: bool
+    mig_devices: dict[str, Count] | None = None
+    device_filter: list[int] = []
+
+    @field_validator("device_filter", mode="before")
+    @classmethod
+    def _read_pci_ids(cls, value: Any) -> list[Any]:
+        listed = value if isinstance(value, list) else [value] if value else []
+        return [int(item, 16) if isinstance(item, str) else item for item in listed]
+
+    def applies_to(self, pci_id: int) -> bool:
+        return not self.device_filter or pci_id in self.device_filter
+
+
+def read_config(file: Path, name: str | None) -> list[Entry]:
+    """The entries of one named configuration. A file with only one needs no name."""
+    configs = _configs(file)
+    if name is None and len(configs) == 1:
+        (name,) = configs
+    if name not in configs:
+        cause = f"has no configuration named {name!r}" if name else "needs a configuration's name"
+        raise GpulabError(f"{file} {cause}.", suggest(name or "", configs))
+    listed = configs[name]
+    if not listed or not isinstance(listed, list):
+        raise GpulabError(f"{name} in {file} is not a list of entries.", EXAMPLE)
+    return [_entry(item, f"Entry {n} of {name} in {file}") for n, item in enumerate(listed, 1)]
+
+
+def _entry(item: Any, where: str) -> Entry:
+    try:
+        entry = Entry.model_validate(item)
+    except ValidationError as error:
+        problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
+        raise GpulabError(
+            f"{where} is not valid.",
+            "An entry has devices and mig-enabled, and may have mig-devices and device-filter.",
+            "\n".join(problems),
+        ) from error
+    if entry.mig_devices and not entry.mig_enabled:
+        raise GpulabError(
+            f"{where} lists slices but turns MIG off.",
+            "Set mig-enabled: true, or remove mig-devices.",
+        )
+    return entry
+
+
+def _configs(file: Path) -> dict[str, Any]:
+    try:
+        documents = _mappings(file.read_bytes())
+        for wrapper in [each for each in documents if each.get("kind") == "ConfigMap"]:
+            data = wrapper.get("data")
+            for text in data.values() if isinstance(data, dict) else ():
+                documents += _mappings(text) if "mig-configs" in str(text) else []
+    except OSError as error:
+        raise GpulabError(f"Cannot read {file}: {error.strerror}.", "Check the path.") from error
+    except (YAMLError, ValueError, TypeError) as error:
+        raise GpulabError(f"{file} is not valid YAML.", EXAMPLE, str(error)) from error
+
+    found = [each for each in documents if isinstance(each.get("mig-configs"), dict)]
+    if len(found) != 1 or not found[0]["mig-configs"]:
+        amount = "more than one set of" if len(found) > 1 else "no"
+        raise GpulabError(f"{file} holds {amount} mig-configs.", EXAMPLE)
+    if found[0].get("version") != "v1":
+        raise GpulabError(f"{file} is not version v1 of mig-parted's format.", EXAMPLE)
+    return {str(name): entries for name, entries in found[0]["mig-configs"].items()}
+
+
+def _mappings(source: object) -> list[dict[Any, Any]]:
+    stream = source if isinstance(source, bytes) else str(source)
+    documents = YAML(typ="safe", pure=True).load_all(stream)
+    return [document for document in documents if isinstance(document, dict)]

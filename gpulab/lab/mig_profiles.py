@@ -1,0 +1,45 @@
+"""The slices that each GPU can be cut into, from NVIDIA's MIG user guide."""
+
+from dataclasses import dataclass
+
+MEMORY_SLOTS = 8
+COMPUTE_UNITS = 7
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    id: int
+    compute: int
+    size: int  # in memory slots
+    starts: tuple[int, ...]
+    most: int
+
+
+@dataclass(frozen=True)
+class Model:
+    # As mig-parted's device filters spell them. The first is the board that Google Cloud rents.
+    pci_ids: tuple[int, ...]
+    profiles: tuple[Profile, ...]
+
+
+def _profiles(eighth: int, quarter: int, half: int, whole: int) -> tuple[Profile, ...]:
+    """These GPUs share one geometry, and differ in the gigabytes that name each share."""
+    return (
+        Profile(f"7g.{whole}gb", id=0, compute=7, size=8, starts=(0,), most=1),
+        Profile(f"4g.{half}gb", id=5, compute=4, size=4, starts=(0,), most=1),
+        Profile(f"3g.{half}gb", id=9, compute=3, size=4, starts=(0, 4), most=2),
+        Profile(f"2g.{quarter}gb", id=14, compute=2, size=2, starts=(0, 2, 4), most=3),
+        Profile(f"1g.{quarter}gb", id=15, compute=1, size=2, starts=(0, 2, 4, 6), most=4),
+        Profile(f"1g.{eighth}gb+me", id=20, compute=1, size=1, starts=(*range(7),), most=1),
+        Profile(f"1g.{eighth}gb", id=19, compute=1, size=1, starts=(*range(7),), most=7),
+    )
+
+
+MODELS = {
+    "a100-40gb": Model((0x20B010DE, 0x20B110DE, 0x20F110DE, 0x20F610DE), _profiles(5, 10, 20, 40)),
+    "a100-80gb": Model((0x20B210DE, 0x20B510DE, 0x20F310DE, 0x20F510DE), _profiles(10, 20, 40, 80)),
+    "h100": Model((0x233010DE, 0x233110DE, 0x232210DE, 0x232410DE), _profiles(10, 20, 40, 80)),
+    "h200": Model((0x233510DE, 0x233B10DE), _profiles(18, 35, 71, 141)),
+    "b200": Model((0x290110DE,), _profiles(23, 45, 90, 180)),
+}
