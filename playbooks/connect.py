@@ -2,21 +2,28 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from gpulab.errors import GpulabError
 from gpulab.hosts.agent import Agent
-from gpulab.hosts.base import HostUnreachable, OnLine
+from gpulab.hosts.base import Host, HostUnreachable, OnLine
 from gpulab.hosts.local import LocalHost
 from gpulab.lab.outputs import Lab
 from gpulab.lab.stack import OR_LOCAL, selected_lab
 from gpulab.progress import say, stage
 from gpulab.session.manifest import HostFacts
 
+if TYPE_CHECKING:
+    from gpulab.lab.google import Compute, Vm
+
 # A VM this young may still be booting, or rebooting for the driver option.
 BOOT_SECONDS = 600
-STARTING = ("PROVISIONING", "STAGING", "REPAIRING")
+# Google reports a preempted VM as running for about a minute.
+PREEMPTION_SHOWS_SECONDS = 90
+MOST_STARTS = 3
+POLL_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -27,14 +34,14 @@ class Target:
 
 
 @contextmanager
-def connect(host: str | None) -> Iterator[Target]:
-    """--host, else the selected stack's lab, else this machine."""
+def connect(host: str | None, start: bool = False) -> Iterator[Target]:
+    """--host, else the selected stack's lab, else this machine. `start` wakes a stopped lab."""
     stack_name, lab = (None if host else selected_lab()) or ("", None)
     if lab:
         name = f"lab {stack_name}"
         say(f"Host: {name} ({lab.gpu} in {lab.zone}, about ${lab.hourly_price_usd:.2f} an hour)")
         with stage("Connecting") as show:
-            agent = _reach_lab(name, lab, show)
+            agent = _reach_lab(name, lab, start, show)
     elif host and host != "local":
         from gpulab.hosts.ssh import SshHost
 
@@ -47,38 +54,99 @@ def connect(host: str | None) -> Iterator[Target]:
         yield Target(agent, HostFacts.model_validate(agent.call("facts")), lab)
 
 
-def _reach_lab(name: str, lab: Lab, show: OnLine) -> Agent:
-    from gpulab.hosts.ssh import LoginRefused, SshHost
+def was_stopped(lab: Lab) -> bool:
+    """After a lost connection: whether the VM stopped, as against the network failing."""
+    from gpulab.hosts.ssh import LoginRefused
+    from gpulab.lab.api import NoAnswer
     from gpulab.lab.google import Compute
 
     compute = Compute(lab)
+    login = _login(compute, lab)
+    deadline = time.monotonic() + PREEMPTION_SHOWS_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(HostUnreachable, LoginRefused, NoAnswer):
+            vm = compute.vm()
+            if vm is None or vm.status != "RUNNING":
+                return True
+            _open("the lab", login, compute, vm).close()
+            return False
+        time.sleep(POLL_SECONDS)
+    return False
+
+
+def _reach_lab(name: str, lab: Lab, start: bool, show: OnLine) -> Agent:
+    from gpulab.hosts.ssh import LoginRefused
+    from gpulab.lab.google import Compute
+
+    compute = Compute(lab)
+    login = _login(compute, lab)
+    starts_left = MOST_STARTS if start else 0
     deadline = time.monotonic() + BOOT_SECONDS
     while True:
         vm = compute.vm()
         if vm is None:
             raise GpulabError(
-                f"The VM of {name} is gone.", f"`pulumi up` makes another. {OR_LOCAL}"
+                f"The VM of {name} is gone.", f"`invoke up` makes another. {OR_LOCAL}"
             )
-        if vm.status not in ("RUNNING", *STARTING):
-            raise GpulabError(
-                f"The VM of {name} is stopped: it was preempted, or reached its run limit.",
-                f"`pulumi up` starts it again, with its disk. {OR_LOCAL}",
-            )
+        if not vm.is_up:
+            if not starts_left:
+                raise HostUnreachable(
+                    f"The VM of {name} is stopped: it was preempted, idle, or at its run limit.",
+                    f"`invoke up` starts it again, with its disk. {OR_LOCAL}",
+                )
+            say(f"The VM of {name} is stopped. Starting it.")
+            compute.start(lab.run_limit_seconds)
+            starts_left -= 1
+            deadline = time.monotonic() + BOOT_SECONDS
+            continue
         try:
-            host_keys = compute.host_keys() if vm.status == "RUNNING" and vm.address else []
-            if not host_keys:
-                raise HostUnreachable("The VM has not published its host keys.", "")
-            key = lab.ssh_private_key.get_secret_value()
-            agent = Agent(SshHost.with_keys(name, f"{lab.ssh_user}@{vm.address}", key, host_keys))
-            agent.call("await-boot", show)
-            return agent
+            return _await_boot(_open(name, login, compute, vm), show)
         except (HostUnreachable, LoginRefused) as error:
             is_old = vm.status == "RUNNING" and vm.seconds_since_start > BOOT_SECONDS
             if is_old or time.monotonic() > deadline:
-                raise GpulabError(
+                raise HostUnreachable(
                     f"The VM of {name} is running, and billing, but cannot be reached.",
-                    f"Check that sshRanges includes your address, or `pulumi destroy`. {OR_LOCAL}",
+                    f"{_what_to_check(lab)}, or remove it with `invoke down`. {OR_LOCAL}",
                     error.cause,
                 ) from error
             show("waiting for the VM to boot")
-            time.sleep(2)
+            time.sleep(POLL_SECONDS)
+
+
+def _login(compute: "Compute", lab: Lab) -> Lab:
+    from gpulab.lab.access import with_os_login
+
+    return with_os_login(compute.api, lab) if lab.os_login else lab
+
+
+def _open(name: str, lab: Lab, compute: "Compute", vm: "Vm") -> Host:
+    from gpulab.hosts.ssh import SshHost
+    from gpulab.lab.access import iap_tunnel
+
+    address = lab.instance if lab.iap else vm.address
+    host_keys = compute.host_keys() if vm.status == "RUNNING" and address else []
+    if not host_keys:
+        raise HostUnreachable("The VM has not published its host keys.", "")
+    key = lab.ssh_private_key.get_secret_value()
+    tunnel = iap_tunnel(lab) if lab.iap else []
+    return SshHost.with_keys(name, f"{lab.ssh_user}@{address}", key, host_keys, tunnel)
+
+
+def _await_boot(host: Host, show: OnLine) -> Agent:
+    try:
+        agent = Agent(host)
+        agent.call("await-boot", show)
+    except BaseException:
+        host.close()
+        raise
+    return agent
+
+
+def _what_to_check(lab: Lab) -> str:
+    route = (
+        "you ran `gcloud auth login` and have roles/iap.tunnelResourceAccessor"
+        if lab.iap
+        else "sshRanges includes your address"
+    )
+    account = " and that you have roles/compute.osAdminLogin" if lab.os_login else ""
+    return f"Check that {route}{account}"

@@ -73,7 +73,7 @@ def test_a_lab_through_preemption_and_other_troubles(user, plain_build):
     cloud.vm.stop()
     assert "running, and billing, but cannot be reached" in refusal()
     cloud.preempt()
-    assert "`pulumi up` starts it again" in refusal()
+    assert "`invoke up` starts it again" in refusal()
 
     # It comes back at another address, with its disk, and this time with a GPU.
     (cloud.vm.home / "train.py").write_text(

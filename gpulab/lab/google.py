@@ -1,90 +1,130 @@
-"""A VM's live state from Google's Compute API: stored outputs go stale when it restarts."""
+"""A lab's VM through Google's Compute API: stored outputs go stale when it restarts."""
 
 import json
-import os
 import time
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
-from typing import Any
-
-import google.auth
-import google.auth.exceptions
-import google.oauth2.credentials
-import requests
-from google.auth.transport.requests import AuthorizedSession
 
 from gpulab.errors import GpulabError
+from gpulab.lab.api import Api, Json
+from gpulab.lab.failures import StockOut, explain
 from gpulab.lab.outputs import Lab
 
-COMPUTE = "https://compute.googleapis.com/compute/v1/"
-SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
-LOG_IN = "Log in with: gcloud auth application-default login"
+STARTING = ("PENDING", "PROVISIONING", "STAGING", "REPAIRING")
+STOPPING = ("PENDING_STOP", "STOPPING", "SUSPENDING", "DEPROVISIONING")
+OPERATION_SECONDS = 900
+POLL_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class Vm:
     status: str
     address: str | None
-    seconds_since_start: float
+    created: float
+    started: float | None
+    stopped: float | None
+    scheduling: Json
+    has_local_ssd: bool
+
+    @property
+    def is_up(self) -> bool:
+        return self.status in ("RUNNING", *STARTING)
+
+    @property
+    def seconds_since_start(self) -> float:
+        return time.time() - self.started if self.started else 0
+
+    @property
+    def run_limit_seconds(self) -> int | None:
+        limit = self.scheduling.get("maxRunDuration")
+        return int(limit["seconds"]) if limit else None
+
+    @property
+    def seconds_left(self) -> int | None:
+        if self.status != "RUNNING" or self.run_limit_seconds is None:
+            return None
+        return max(0, round(self.run_limit_seconds - self.seconds_since_start))
 
 
 class Compute:
     def __init__(self, lab: Lab) -> None:
-        # The same variables steer Google's Pulumi provider.
-        endpoint = os.environ.get("GOOGLE_COMPUTE_CUSTOM_ENDPOINT", COMPUTE).rstrip("/")
-        self._url = f"{endpoint}/projects/{lab.project}/zones/{lab.zone}/instances/{lab.instance}"
-        self._session = AuthorizedSession(_credentials())
+        self.api = Api()
+        self._lab = lab
+        self._zone = f"projects/{lab.project}/zones/{lab.zone}"
+        self._instance = f"{self._zone}/instances/{lab.instance}"
 
     def vm(self) -> Vm | None:
         """None if it has been deleted."""
-        instance = self._get("")
+        instance = self.api.get("compute", self._instance)
         if instance is None:
             return None
         access = instance["networkInterfaces"][0].get("accessConfigs") or [{}]
-        started = instance.get("lastStartTimestamp")
-        age = time.time() - datetime.fromisoformat(started).timestamp() if started else 0
-        return Vm(instance["status"], access[0].get("natIP"), age)
+        return Vm(
+            status=instance["status"],
+            address=access[0].get("natIP"),
+            created=datetime.fromisoformat(instance["creationTimestamp"]).timestamp(),
+            started=_time(instance.get("lastStartTimestamp")),
+            stopped=_time(instance.get("lastStopTimestamp")),
+            scheduling=instance["scheduling"],
+            has_local_ssd=any(disk.get("type") == "SCRATCH" for disk in instance["disks"]),
+        )
+
+    def existing_vm(self) -> Vm:
+        if vm := self.vm():
+            return vm
+        raise GpulabError("The lab's VM is gone.", "`invoke up` makes another.")
 
     def host_keys(self) -> list[str]:
         """In base64. The VM publishes them while it first boots."""
-        attributes = self._get("/getGuestAttributes", queryPath="hostkeys/") or {}
+        path = f"{self._instance}/getGuestAttributes"
+        attributes = self.api.get("compute", path, queryPath="hostkeys/") or {}
         return [item["value"] for item in attributes.get("queryValue", {}).get("items", [])]
 
-    def _get(self, path: str, **query: str) -> dict[str, Any] | None:
+    def stop(self) -> None:
+        discard = {"discardLocalSsd": "true"} if self.existing_vm().has_local_ssd else {}
+        self._operate("stop", None, **discard)
+
+    def start(self, run_limit_seconds: int) -> None:
+        """Start a VM that is stopped or stopping. Only now does Google let its limit change."""
+        deadline = time.monotonic() + OPERATION_SECONDS
+        while (vm := self.existing_vm()).status in STOPPING:
+            _pause(deadline, "stop")
+        if vm.status == "TERMINATED" and vm.run_limit_seconds != run_limit_seconds:
+            limit = {"maxRunDuration": {"seconds": str(run_limit_seconds)}}
+            self._operate("setScheduling", vm.scheduling | limit)
         try:
-            response = self._session.get(self._url + path, params=query, timeout=20)
-        except google.auth.exceptions.RefreshError as error:
-            raise GpulabError("Google refused your credentials.", LOG_IN, str(error)) from error
-        except (requests.RequestException, google.auth.exceptions.TransportError) as error:
-            raise GpulabError(
-                "Google's Compute API does not answer.", "Check your network.", str(error)
+            self._operate("resume" if vm.status == "SUSPENDED" else "start", None)
+        except StockOut as error:
+            raise StockOut(
+                f"The lab cannot start: {self._lab.zone} has no {self._lab.gpu} free now.",
+                "Its disk is safe, and tied to that zone. Try again later, or give the disk up: "
+                "`invoke down`, then `invoke up`, which tries other zones.",
+                error.evidence,
             ) from error
-        if response.status_code == 404:
-            return None
-        if not response.ok:
-            raise GpulabError(
-                f"Google's Compute API answered {response.status_code} {response.reason}.",
-                f"Use the account that ran `pulumi up`. {LOG_IN}",
-                response.text[:1000],
+
+    def _operate(self, verb: str, body: Json | None, **query: str) -> None:
+        deadline = time.monotonic() + OPERATION_SECONDS
+        operation = self.api.post("compute", f"{self._instance}/{verb}", body, **query)
+        path = f"{self._zone}/operations/{operation['name']}"
+        while operation["status"] != "DONE":
+            operation = self.api.get("compute", path) or operation
+            if operation["status"] != "DONE":
+                _pause(deadline, verb)
+        if errors := operation.get("error", {}).get("errors"):
+            evidence = "\n".join(error.get("message", "") for error in errors)
+            raise explain(json.dumps(errors), evidence) or GpulabError(
+                f"Google refused the VM's {verb}.", "`invoke status` shows its state.", evidence
             )
-        return dict(response.json())
 
 
-def _credentials() -> Any:
-    """Not google.auth.default(): its last resort is to ask a metadata server."""
-    if token := os.environ.get("GOOGLE_OAUTH_ACCESS_TOKEN"):
-        return google.oauth2.credentials.Credentials(token)
-    gcloud = Path(os.environ.get("CLOUDSDK_CONFIG") or Path.home() / ".config/gcloud")
-    source = (
-        os.environ.get("GOOGLE_CREDENTIALS")
-        or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
-        or str(gcloud / "application_default_credentials.json")
-    )
-    try:
-        text = source if source.lstrip().startswith("{") else Path(source).read_text()
-        return google.auth.load_credentials_from_dict(json.loads(text), scopes=SCOPES)[0]
-    except (OSError, ValueError, google.auth.exceptions.DefaultCredentialsError) as error:
+def _time(timestamp: str | None) -> float | None:
+    return datetime.fromisoformat(timestamp).timestamp() if timestamp else None
+
+
+def _pause(deadline: float, verb: str) -> None:
+    if time.monotonic() > deadline:
         raise GpulabError(
-            "No usable Google credentials were found, so the lab's address is unknown.", LOG_IN
-        ) from error
+            f"Google has not finished the VM's {verb} in {OPERATION_SECONDS // 60} minutes.",
+            "`invoke status` shows its state.",
+        )
+    time.sleep(POLL_SECONDS)

@@ -23,3 +23,9 @@ class Lab(BaseModel):
     spot: bool
     run_limit_seconds: int
     hourly_price_usd: float
+    # Earlier stacks lack these.
+    gpu_count: int = 1
+    idle_limit_seconds: int = 0
+    disk_monthly_usd: float | None = None
+    iap: bool = False
+    os_login: bool = False

@@ -1,4 +1,4 @@
-"""A stand-in for Google Cloud: it keeps resources, answers the Compute API, and its VMs are sshds.
+"""A stand-in for Google Cloud: it keeps resources, answers Google's APIs, and its VMs are sshds.
 
 It also makes the keys of pulumi-tls, whose plugin cannot be installed without GitHub.
 """
@@ -9,14 +9,14 @@ import re
 import threading
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, unquote, urlsplit
 
-from tests.support import sshd
+from tests.support import google_api, sshd
+from tests.support.google_api import INSTANCE, Refusal
 
-INSTANCE = "gcp:compute/instance:Instance"
 SERVICE = "gcp:projects/service:Service"
 KEY = "tls:index/privateKey:PrivateKey"
 TOKEN = "stand-in-token"
-INSTANCE_URL = re.compile(r"/compute/v1/projects/(.+)/zones/(.+)/instances/([^/?]+)(/getGuest)?")
 
 
 class Cloud:
@@ -24,14 +24,31 @@ class Cloud:
         self.folder, self.project, self.vm_variables = folder, project, vm_variables
         self.resources = {}
         self.api_enabled = False
+        self.billing = True  # None: the Billing API is off
+        self.quotas = {"global": {"GPUS_ALL_REGIONS": 8}}  # by region; see google_api.quotas
+        self.refusals = {}  # by zone: the error of every attempt to run a VM there
+        self.attempts = []  # the zones of those attempts
+        self.requests = []
+        self.routers = []
         self.ssh_port = sshd.free_port()
-        self.vm = self.address = self.started = None
+        self.vm = self.address = self.created = self.started = self.stopped = None
         self.requests_until_host_keys = 0
+        self.next_statuses = []  # reported, one a request, before the true one
+        self.operation = None
         self._addresses = (f"127.0.0.{last}" for last in itertools.count(2))
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.cloud = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
+
+    @property
+    def variables(self):
+        """What points a client here."""
+        endpoints = {
+            f"GOOGLE_{service.upper()}_CUSTOM_ENDPOINT": f"{self.url}/{service}/"
+            for service in google_api.SERVICES
+        }
+        return endpoints | {"GOOGLE_OAUTH_ACCESS_TOKEN": TOKEN, "STANDIN_CLOUD": self.url}
 
     def close(self):
         self._server.shutdown()
@@ -45,20 +62,23 @@ class Cloud:
 
     def preempt(self):
         self.vm.stop()
-        self.address = None
+        self.address, self.stopped = None, datetime.now(UTC)
         self.only(INSTANCE).update(currentStatus="TERMINATED", desiredStatus="TERMINATED")
 
     def create(self, kind, inputs):
-        outputs = self.resources[kind, inputs["name"]] = dict(inputs)
         self.api_enabled |= kind == SERVICE
         assert self.api_enabled or not kind.startswith("gcp:compute"), "the API is not enabled"
+        if kind == INSTANCE:
+            self.find_room(inputs["zone"])
+        outputs = self.resources[kind, inputs["name"]] = dict(inputs)
         if kind == KEY:
             private, public = sshd.new_key()
             outputs.update(privateKeyOpenssh=private, publicKeyOpenssh=public + "\n")
         if kind == INSTANCE:
-            user, key = inputs["metadata"]["ssh-keys"].split(":")
+            user, key = inputs["metadata"].get("ssh-keys", f"{sshd.USER}:").split(":")
             assert user == sshd.USER
             self.vm = sshd.Sshd(self.folder / inputs["name"], key, self.vm_variables, self.ssh_port)
+            self.created = datetime.now(UTC)
             self.boot()
         return outputs
 
@@ -67,8 +87,11 @@ class Cloud:
 
     def update(self, kind, inputs):
         outputs = self.resources[kind, inputs["name"]]
+        starts = outputs.get("currentStatus") == "TERMINATED"
+        if starts:
+            self.find_room(inputs["zone"])
         outputs.update(inputs)
-        if outputs.get("currentStatus") == "TERMINATED" and inputs["desiredStatus"] == "RUNNING":
+        if starts:
             self.boot()
         return outputs
 
@@ -79,51 +102,44 @@ class Cloud:
         if kind == SERVICE and outputs.get("disableOnDestroy", True):
             self.api_enabled = False
 
+    def find_room(self, zone):
+        self.attempts.append(zone)
+        if zone in self.refusals:
+            raise Refusal(503, **self.refusals[zone])
+
     def boot(self):
         """Like Google, it hands out a new address at each start."""
         self.address, self.started = next(self._addresses), datetime.now(UTC)
         self.vm.start(self.address)
-        self.only(INSTANCE)["currentStatus"] = "RUNNING"
-
-    def compute_api(self, path):
-        project, zone, name, guest_attributes = INSTANCE_URL.match(path).groups()
-        instance = self.resources.get((INSTANCE, name))
-        if not instance or (project, zone) != (self.project, instance["zone"]):
-            return None
-        if not guest_attributes:
-            access = {"natIP": self.address} if self.address else {}
-            return {
-                "status": instance["currentStatus"],
-                "lastStartTimestamp": self.started.isoformat(timespec="milliseconds"),
-                "networkInterfaces": [{"accessConfigs": [access]}],
-            }
-        self.requests_until_host_keys -= 1
-        if (
-            instance["metadata"].get("enable-guest-attributes") != "TRUE"
-            or self.requests_until_host_keys >= 0
-        ):
-            return None
-        algorithm, key = self.vm.host_key.split()
-        return {
-            "queryValue": {"items": [{"namespace": "hostkeys", "key": algorithm, "value": key}]}
-        }
+        self.only(INSTANCE).update(currentStatus="RUNNING", desiredStatus="RUNNING")
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        arguments = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self._answer(200, getattr(self.server.cloud, self.path.split("/")[-1])(**arguments))
-
     def do_GET(self):
-        if self.headers["Authorization"] != f"Bearer {TOKEN}":
-            return self._answer(401, {"error": {"message": "Invalid Credentials"}})
-        found = self.server.cloud.compute_api(self.path)
-        return self._answer(200 if found else 404, found)
-
-    def _answer(self, status, body):
+        try:
+            status, body = 200, self._result()
+        except Refusal as refusal:
+            status, body = refusal.status, {"error": refusal.error}
         self.send_response(status)
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())
+
+    do_POST = do_GET
+
+    def _result(self):
+        cloud, url = self.server.cloud, urlsplit(self.path)
+        _, service, path = unquote(url.path).split("/", 2)
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        if service == "provider":
+            return getattr(cloud, path)(**json.loads(sent))
+        if self.headers["Authorization"] != f"Bearer {TOKEN}":
+            raise Refusal(401, "UNAUTHENTICATED", "Request had invalid authentication credentials.")
+        is_form = re.search("urlencoded", self.headers.get("Content-Type", ""))
+        query = dict(parse_qsl(url.query) + (parse_qsl(sent) if is_form else []))
+        body = json.loads(sent) if sent and not is_form else None
+        return google_api.answer(
+            cloud, google_api.Request(service, self.command, path, query, body)
+        )
 
     def log_message(self, *arguments):
         pass

@@ -2,6 +2,7 @@
 
 import json
 import os
+import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,12 +11,21 @@ from google.protobuf import empty_pb2, json_format, struct_pb2
 from pulumi.runtime.proto import plugin_pb2, provider_pb2_grpc
 from pulumi.runtime.proto import provider_pb2 as messages
 
+# Changes that the real provider cannot make in place.
+REPLACING = {"zone", "region", "scheduling", "bootDisk", "guestAccelerators", "router"}
+
 
 def cloud(operation, urn, **arguments):
     body = {"kind": urn.split("::")[2].split("$")[-1], **arguments}
     url = f"{os.environ['STANDIN_CLOUD']}/provider/{operation}"
-    with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
-        return json.load(response)
+    try:
+        with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
+            return json.load(response)
+    except urllib.error.HTTPError as refusal:
+        # Like the real provider, it prints an operation's messages and drops its code.
+        error = json.load(refusal)["error"]
+        details = [d["localizedMessage"]["message"] for d in error["errorDetails"][:1]]
+        raise RuntimeError("\n\n\n".join([error["message"], *details])) from None
 
 
 def plain(struct):
@@ -50,7 +60,7 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         olds = plain(request.olds)
         changed = [key for key, value in plain(request.news).items() if olds.get(key) != value]
         kind = messages.DiffResponse.DIFF_SOME if changed else messages.DiffResponse.DIFF_NONE
-        return messages.DiffResponse(changes=kind, diffs=changed)
+        return messages.DiffResponse(changes=kind, diffs=changed, replaces=REPLACING & {*changed})
 
     def Create(self, request, context):
         outputs = cloud("create", request.urn, inputs=plain(request.properties))
@@ -60,7 +70,11 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         outputs = cloud("read", request.urn, name=request.id)
         if not outputs:
             return messages.ReadResponse()
-        return messages.ReadResponse(id=request.id, properties=packed(outputs))
+        # The real provider also reads drift back into the inputs.
+        inputs = {key: outputs[key] for key in plain(request.inputs)}
+        return messages.ReadResponse(
+            id=request.id, properties=packed(outputs), inputs=packed(inputs)
+        )
 
     def Update(self, request, context):
         outputs = cloud("update", request.urn, inputs=plain(request.news))

@@ -39,9 +39,7 @@ class User:
             "PATH": f"{tools}:{os.environ['PATH']}:{programs.location('pulumi')}/bin",
             "PULUMI_HOME": str(self.home / ".pulumi"),
             "PULUMI_CONFIG_PASSPHRASE": "a passphrase",
-            "STANDIN_CLOUD": self.cloud.url,
-            "GOOGLE_COMPUTE_CUSTOM_ENDPOINT": f"{self.cloud.url}/compute/v1/",
-            "GOOGLE_OAUTH_ACCESS_TOKEN": standin.TOKEN,
+            **self.cloud.variables,
         }
 
     def tries(self, line, **variables):
@@ -49,6 +47,7 @@ class User:
         return subprocess.run(
             line,
             shell=True,
+            stdin=subprocess.DEVNULL,
             cwd=self.checkout,
             env=env,
             capture_output=True,

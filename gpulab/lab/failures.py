@@ -1,0 +1,81 @@
+"""Google's refusals, recognised in an API's answer or in Pulumi's output, each with its fix."""
+
+import re
+
+from gpulab.errors import GpulabError
+
+LOG_IN = "Log in with: gcloud auth application-default login"
+QUOTAS = "https://console.cloud.google.com/iam-admin/quotas"
+BILLING = "https://console.cloud.google.com/billing/linkedaccount"
+
+ZONE = r"[a-z]+-[a-z]+\d+-[a-z]+\d*[a-z]?"
+STOCK_OUT = (
+    r"ZONE_RESOURCE_POOL_EXHAUSTED|STOCKOUT|does not have enough resources"
+    r"|is currently unavailable in"
+)
+# The API lists zones with room in a field; the provider passes on only the sentence.
+ZONE_HINTS = r"zonesAvailable\W+([\w, -]+)|Consider trying your request in the (.+?) zone"
+QUOTA = r"Quota '(\w+)' exceeded\.(?: Limit: \S+ (globally|in region [a-z\d-]+))?"
+POLICIES = {
+    "compute.requireOsLogin": "Use OS Login: pulumi config set osLogin true",
+    "compute.vmExternalIpAccess": "Do without a public address: pulumi config set iap true",
+    "compute.trustedImageProjects": "Name an approved image: pulumi config set image PATH",
+    "gcp.resourceLocations": "Name an approved zone: pulumi config set zone ZONE",
+}
+
+
+class NotLoggedIn(GpulabError):
+    pass
+
+
+class ApiDisabled(GpulabError):
+    pass
+
+
+class NoBilling(GpulabError):
+    pass
+
+
+class StockOut(GpulabError):
+    pass
+
+
+def explain(output: str, evidence: str) -> GpulabError | None:
+    """The failure that `output` tells of, if it is one that we know."""
+    text = " ".join(output.split())
+    if quota := re.search(QUOTA, text):
+        metric, where = quota.groups()
+        cause = f"The project's quota {metric} is too low{f' {where}' if where else ''}."
+        return GpulabError(cause, raise_quota(metric), evidence)
+    if re.search(STOCK_OUT, text):
+        return StockOut("The zone has no such machine free now.", "Try again later.", evidence)
+    if re.search(r"BILLING_NOT_FOUND|BILLING_DISABLED|[Bb]illing (must|to) be enabled", text):
+        return no_billing(evidence)
+    if re.search(r"accessNotConfigured|SERVICE_DISABLED|has not been used in project", text):
+        named = re.search(r"apis/api/([\w.]+)/overview\?project=([\w-]+)", text)
+        api, project = named.groups() if named else ("API", "PROJECT")
+        fix = f"Enable it: gcloud services enable {api} --project {project}"
+        return ApiDisabled("An API that the lab needs is not enabled.", fix, evidence)
+    if policy := re.search(r"constraints/(\w+\.\w+)", text):
+        fix = POLICIES.get(policy[1], "Ask its administrator for an exception for this project.")
+        return GpulabError(f"Your organisation's policy {policy[1]} forbids this.", fix, evidence)
+    if re.search(r"invalid_grant|invalid_rapt|UNAUTHENTICATED|find default credentials", text):
+        return NotLoggedIn("Google refused your credentials.", LOG_IN, evidence)
+    return None
+
+
+def hinted_zones(output: str) -> list[str]:
+    """The zones that a stock-out says have room."""
+    hints = re.findall(ZONE_HINTS, " ".join(output.split()))
+    return list(dict.fromkeys(re.findall(ZONE, " ".join(map("".join, hints)))))
+
+
+def raise_quota(metric: str) -> str:
+    return (
+        f"Free what uses it, or ask for more: at {QUOTAS}, filter by {metric} and choose Edit. "
+        "A free trial must first be upgraded to a paid account."
+    )
+
+
+def no_billing(evidence: str = "") -> NoBilling:
+    return NoBilling("The project has no active billing account.", f"Link one: {BILLING}", evidence)
