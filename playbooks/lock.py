@@ -21,6 +21,13 @@ def lock() -> None:
     cuda = _compile("workloads/requirements/cuda.txt", "3.10", ["workloads/requirements/wanted.in"])
     cpu = "".join(_for_cpu(line) for line in cuda.splitlines(keepends=True))
     (project_root() / "workloads/requirements/cpu.txt").write_text(HEADER + cpu)
+    # Jupyter is laid over the workload's packages, so the two must agree on those they share.
+    jupyter = [
+        "workloads/requirements/jupyter.in",
+        "--constraint",
+        "workloads/requirements/cuda.txt",
+    ]
+    _compile("workloads/requirements/jupyter.txt", "3.10", jupyter)
 
 
 def _for_cpu(line: str) -> str:

@@ -34,7 +34,11 @@ def install_tools(target: Target) -> None:
 
 
 def workload_pins(on_gpu: bool) -> list[str]:
-    (lock,) = read_sources("workloads/requirements", "cuda.txt" if on_gpu else "cpu.txt").values()
+    return pins("cuda.txt" if on_gpu else "cpu.txt")
+
+
+def pins(lock_file: str) -> list[str]:
+    (lock,) = read_sources("workloads/requirements", lock_file).values()
     return [line for line in lock.splitlines() if line and not line.startswith("#")]
 
 

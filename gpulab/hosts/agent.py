@@ -1,5 +1,6 @@
 """Puts gpulab.remote on a host and calls it."""
 
+import copy
 import io
 import json
 import os
@@ -24,12 +25,23 @@ def _ignore(line: str) -> None:
     pass
 
 
+class AgentFailed(GpulabError):
+    """The agent itself ended badly, as opposed to answering with an error."""
+
+
 class Agent:
     def __init__(self, host: Host) -> None:
         self.host = host
+        self._prefix: list[str] = []
         bootstrap = resources.files("gpulab.remote").joinpath("bootstrap.py").read_text()
         with tempfile.TemporaryFile() as stdout:
             self._path = self._run(["-c", bootstrap], _application(), stdout, _ignore)
+
+    def behind(self, prefix: Sequence[str]) -> "Agent":
+        """The same agent, run through a program such as sudo. Arguments still go by a pipe."""
+        other = copy.copy(self)
+        other._prefix = list(prefix)
+        return other
 
     def call(self, verb: str, on_line: OnLine = _ignore, /, **arguments: Any) -> Any:
         """One of gpulab.remote.main.VERBS. Its GpulabError is raised here."""
@@ -63,8 +75,9 @@ class Agent:
                 recent.append(line)
                 on_line(line)
 
-        if status := self.host.run([self.host.python, "-I", *argv], stdin, stdout, hear):
-            raise GpulabError(
+        command = [*self._prefix, self.host.python, "-I", *argv]
+        if status := self.host.run(command, stdin, stdout, hear):
+            raise AgentFailed(
                 f"gpulab's agent failed on {self.host.name} (exit status {status}).",
                 "It needs python3, 3.9 or newer, and a writable ~/.cache or GPULAB_HOME there.",
                 "\n".join(recent),

@@ -7,6 +7,7 @@ import shlex
 import socket
 import time
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,12 +15,14 @@ import fabric
 import paramiko
 
 from gpulab.errors import GpulabError
+from gpulab.hosts import terminal, tunnel
 from gpulab.hosts.base import HostUnreachable, OnLine
 
 CONNECT_SECONDS = 10
 # The agent speaks every few seconds, however long its work takes.
 SILENCE_SECONDS = 25
 CHUNK = 1 << 20
+KILLED_BY_A_SIGNAL = 255  # as OpenSSH reports it
 
 # Paramiko logs tracebacks for failures that we report ourselves.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
@@ -45,11 +48,17 @@ class SshHost:
     def __init__(self, name: str, connection: fabric.Connection) -> None:
         self.name = name
         self._connection = connection
+        self.reopen()
+
+    def reopen(self) -> None:
+        """A new connection to the same address, which must show the same host key."""
+        connection = self._connection
+        connection.close()
         try:
             connection.open()
         except paramiko.BadHostKeyException as error:
             raise GpulabError(
-                f"The host key of {name} is not the one in known_hosts.",
+                f"The host key of {self.name} is not the one in known_hosts.",
                 "If the machine was reinstalled, remove the old key with `ssh-keygen -R`.",
             ) from error
         except (paramiko.SSHException, OSError, EOFError) as error:
@@ -117,6 +126,25 @@ class SshHost:
                 f"{self.name} stopped answering ({error}).",
                 "Check that it is still running, then run this again.",
             ) from error
+
+    def shell(self, command: str | None) -> int:
+        """Hand the terminal to a login shell, or to one shell command. Returns its exit status."""
+        link = self._connection.transport.sock
+        # A shell may rightly be silent for hours, so unanswered keepalives are the only sign.
+        if isinstance(link, socket.socket) and hasattr(socket, "TCP_USER_TIMEOUT"):
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000)
+        lost = HostUnreachable(f"The connection to {self.name} was lost.", "Connect again.")
+        try:
+            with self._connection.transport.open_session(timeout=SILENCE_SECONDS) as channel:
+                status = terminal.attach(channel, command)
+        except (paramiko.SSHException, EOFError) as error:
+            raise lost from error
+        if status < 0 and not self._connection.is_connected:
+            raise lost
+        return status if status >= 0 else KILLED_BY_A_SIGNAL
+
+    def forward(self, here: int, there: int) -> AbstractContextManager[None]:
+        return tunnel.forward(self._connection.transport, here, there)
 
     def close(self) -> None:
         self._connection.close()

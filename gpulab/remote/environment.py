@@ -15,9 +15,10 @@ from gpulab.remote.commands import ask, run
 PYTORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
-def make(name: str, pins: list[str]) -> str:
+def make(name: str, pins: list[str], base: str | None = None) -> str:
     """The interpreter of an environment that holds exactly these packages.
 
+    With `base`, another such interpreter, it also sees that one's packages.
     pip is used because it follows whatever mirror the host is configured with.
     """
     if not importlib.util.find_spec("ensurepip"):
@@ -39,9 +40,16 @@ def make(name: str, pins: list[str]) -> str:
                 run([*pip, *cpu_builds], failure, advice)
             except GpulabError:  # unless a mirror has them, only PyTorch's own index does
                 run([*pip, "--index-url", PYTORCH_CPU_INDEX, *cpu_builds], failure, advice)
+        if base:
+            inherited = _site_packages(Path(base).parents[1])
+            (_site_packages(folder) / "base.pth").write_text(f"{inherited}\n", encoding="utf-8")
 
-    inputs = [pins, sys.version, sys.base_prefix]
+    inputs = [pins, sys.version, sys.base_prefix, *([base] if base else [])]
     return str(cached(f"environments/{name}", inputs, fill) / "bin/python")
+
+
+def _site_packages(environment: Path) -> Path:
+    return next(environment.glob("lib/python*/site-packages"))
 
 
 def find_python(name: str) -> str:

@@ -59,28 +59,30 @@ def _gpus() -> tuple[list[dict[str, Any]], str | None]:
     return gpus, None if gpus else answer or "nvidia-smi lists no GPU"
 
 
-def counters_restricted(root: Path = Path("/")) -> bool | None:
+def counters_restricted() -> bool | None:
     """The loaded driver's word, whatever the option files say. None without a driver."""
     try:
-        parameters = (root / "proc/driver/nvidia/params").read_text()
+        parameters = Path("/proc/driver/nvidia/params").read_text()
     except OSError:
         return None
     value = re.search(r"^RmProfilingAdminOnly: *(\d)", parameters, re.MULTILINE)
     return value[1] != "0" if value else None
 
 
+def boot_phase() -> str | None:
+    """None once the system is up, cloud-init and the boot script included."""
+    state = ask("systemctl", "is-system-running")[1]
+    return state if state in ("initializing", "starting", "stopping") else None
+
+
 def await_boot() -> None:
     """Wait for the boot script, which systemd counts as part of starting up. It may reboot."""
     deadline = time.monotonic() + LONGEST_BOOT_SECONDS
-    while (state := ask("systemctl", "is-system-running")[1]) in (
-        "initializing",
-        "starting",
-        "stopping",
-    ):
+    while state := boot_phase():
         if time.monotonic() > deadline:
             raise GpulabError(
-                f"The lab is still {state} after {LONGEST_BOOT_SECONDS // 60} minutes.",
-                "Look at the VM's serial console in Google Cloud's console.",
+                f"The host is still {state} after {LONGEST_BOOT_SECONDS // 60} minutes.",
+                "Look at its console; a lab's is the VM's serial port in Google Cloud's console.",
                 ask("systemctl", "list-jobs")[1],
             )
         report(f"the system is {state}")

@@ -14,7 +14,21 @@ from collections.abc import Callable
 from typing import Any
 
 from gpulab.errors import GpulabError
-from gpulab.remote import build, environment, facts, files, packages, runner
+from gpulab.remote import (
+    boot,
+    build,
+    environment,
+    facts,
+    files,
+    jupyter,
+    mig,
+    monitor,
+    packages,
+    proof,
+    runner,
+    sampling,
+    survey,
+)
 from gpulab.remote.commands import report
 
 HEARTBEAT_SECONDS = 3
@@ -22,7 +36,22 @@ HEARTBEAT_SECONDS = 3
 VERBS: dict[str, Callable[..., Any]] = {
     "facts": facts.gather,
     "await-boot": facts.await_boot,
+    "survey": survey.survey,
+    "boot-id": survey.boot_id,
+    "devices": mig.devices,
+    "monitor": monitor.sample,
     "install-packages": packages.install,
+    "install-from-nvidia": packages.install_from_nvidia,
+    "install-nvtop": packages.install_nvtop,
+    "write-option": boot.write_option,
+    "choose-layout": boot.choose_layout,
+    "reboot": boot.reboot,
+    "allow-sampling": sampling.allow,
+    "build-tracer": proof.build_tracer,
+    "trace-one-kernel": proof.trace_one_kernel,
+    "note-proved": proof.note_proved,
+    "notebooks": jupyter.notebooks,
+    "jupyter": jupyter.serve,
     "environment": environment.make,
     "find-python": environment.find_python,
     "build": build.build,

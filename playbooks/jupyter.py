@@ -1,0 +1,81 @@
+"""invoke jupyter: JupyterLab beside the GPU, in a browser on this machine."""
+
+import contextlib
+import secrets
+import socket
+import tempfile
+import time
+from pathlib import Path, PurePosixPath
+
+from gpulab.errors import GpulabError
+from gpulab.hosts.local import LocalHost
+from gpulab.hosts.ssh import SshHost
+from gpulab.progress import say, stage
+from gpulab.project import read_sources
+from gpulab.remote.jupyter import LISTENING, LOOPBACK
+from playbooks import prepare, setup
+from playbooks.connect import Target, connect
+
+USUAL_PORT = 8888
+FETCHED = Path("notebooks")
+
+
+def jupyter(host: str | None, port: str | None) -> None:
+    _local_port(port)  # refuse a bad one before anything takes minutes
+    with connect(host, start=True) as target:
+        target = setup.ensure_ready(target, yes=False)
+        python = environment(target)
+        folder = target.agent.call("notebooks", files=read_sources("workloads", "*.ipynb"))
+        with contextlib.suppress(KeyboardInterrupt):
+            _serve(target, python, folder, _local_port(port))
+        _fetch(target, folder)
+
+
+def environment(target: Target) -> str:
+    """Jupyter's packages, laid over the workload's so that PyTorch is not installed twice."""
+    base = prepare.workload_python(target, prepare.workload_pins(bool(target.facts.gpus)))
+    with stage("Preparing JupyterLab") as show:
+        pins = prepare.pins("jupyter.txt")
+        return str(target.agent.call("environment", show, name="jupyter", pins=pins, base=base))
+
+
+def _serve(target: Target, python: str, folder: str, port: int) -> None:
+    host, token = target.agent.host, secrets.token_hex(24)
+    modules = target.agent.call("store", name="workloads", files=read_sources("workloads", "*.py"))
+    programs = [python, *setup.nsight_programs(target).values()]
+    with contextlib.ExitStack() as tunnel:
+
+        def open_tunnel(line: str) -> None:
+            if line.startswith(LISTENING):
+                if isinstance(host, SshHost):
+                    tunnel.enter_context(host.forward(port, int(line.removeprefix(LISTENING))))
+                print(f"http://{LOOPBACK}:{port}/lab/tree/flan_t5.ipynb?token={token}", flush=True)
+                say("Open that address. Ctrl-C stops JupyterLab and fetches your work.")
+
+        target.agent.call(
+            "jupyter",
+            open_tunnel,
+            python=python,
+            folder=folder,
+            port=port if isinstance(host, LocalHost) else 0,
+            env={"JUPYTER_TOKEN": token, "PYTHONPATH": modules},
+            path_first=[str(PurePosixPath(program).parent) for program in programs],
+        )
+
+
+def _fetch(target: Target, folder: str) -> None:
+    """Into a new folder each time, so that no copy that was edited here is overwritten."""
+    FETCHED.mkdir(exist_ok=True)
+    destination = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=FETCHED))
+    with stage("Fetching notebooks and reports"):
+        target.agent.get(folder, destination)
+    say(f"They are in {destination}")
+
+
+def _local_port(typed: str | None) -> int:
+    if typed and not (typed.isdecimal() and 0 < int(typed) < 1 << 16):
+        raise GpulabError(f"--port cannot be {typed!r}.", "Give a number, such as 8888.")
+    for port in [int(typed)] if typed else [USUAL_PORT, 0]:
+        with contextlib.suppress(OSError), socket.create_server((LOOPBACK, port)) as probe:
+            return int(probe.getsockname()[1])
+    raise GpulabError(f"Port {typed} of this machine is not free.", "Leave out --port.")

@@ -1,0 +1,31 @@
+"""invoke monitor: watch a host's GPUs. Watching does not keep an idle lab awake."""
+
+import contextlib
+import time
+from typing import Any
+
+from rich.live import Live
+
+from gpulab.progress import console
+from gpulab.report.monitor import draw
+from playbooks.connect import connect
+
+INTERVAL_SECONDS = 1
+
+
+def monitor(host: str | None, once: bool) -> dict[str, Any]:
+    with connect(host) as target:
+        sample = {
+            "host": target.agent.host.name,
+            **target.agent.call("monitor", with_topology=True),
+        }
+        live = Live(console=console, transient=True, auto_refresh=False)
+        with contextlib.suppress(KeyboardInterrupt), contextlib.nullcontext() if once else live:
+            while not once:
+                if console.is_terminal:
+                    live.update(draw(sample), refresh=True)
+                else:
+                    console.print(draw(sample), "", soft_wrap=False)
+                time.sleep(INTERVAL_SECONDS)
+                sample |= target.agent.call("monitor", with_topology=False)
+        return sample

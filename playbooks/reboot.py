@@ -1,0 +1,39 @@
+"""Reboot a host and get it back. Only a new boot ID counts: sshd answers until the last moment."""
+
+import contextlib
+import time
+from dataclasses import replace
+
+from gpulab.hosts.agent import Agent, AgentFailed
+from gpulab.hosts.base import HostUnreachable, OnLine
+from playbooks.connect import Target
+
+LONGEST_SECONDS = 900  # machines with eight GPUs take many minutes
+POLL_SECONDS = 1
+
+
+def reboot(target: Target, become_root: list[str], boot_id: str, show: OnLine) -> Target:
+    from gpulab.hosts.ssh import LoginRefused, SshHost
+
+    host = target.agent.host
+    assert isinstance(host, SshHost)
+    with contextlib.suppress(HostUnreachable, AgentFailed):  # it may go down before it has answered
+        target.agent.behind(become_root).call("reboot", show)
+
+    deadline = time.monotonic() + LONGEST_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+        try:
+            host.reopen()
+            agent = Agent(host)
+            if agent.call("boot-id") != boot_id:
+                agent.call("await-boot", show)
+                return replace(target, agent=agent)
+            show("it has not gone down yet")
+        # While it stops or starts, a host also refuses logins and kills what they run.
+        except (HostUnreachable, LoginRefused, AgentFailed):
+            show("it does not answer yet")
+    raise HostUnreachable(
+        f"{host.name} did not come back from its reboot within {LONGEST_SECONDS} s.",
+        "Look at its console; once it is up, run this again.",
+    )
