@@ -24,6 +24,7 @@ def task(
     """Make an Invoke task of a function that takes no context.
 
     With `show`, the function returns data: `show` prints it for people, and --json for scripts.
+    Data whose "ok" is false is printed too, and then the task exits with status 1.
     """
 
     def decorate(body: Body) -> Task[Body]:
@@ -50,6 +51,8 @@ def task(
                 print(json.dumps(result, indent=2))
             elif show:
                 show(result)
+            if isinstance(result, dict) and result.get("ok") is False:
+                sys.exit(1)
 
         ordinary = inspect.Parameter.POSITIONAL_OR_KEYWORD
         json_flag = [inspect.Parameter("json", ordinary, default=False)] if show else []

@@ -1,12 +1,15 @@
 """Progress and warnings. They go to standard error, which leaves standard output to results."""
 
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.text import Text
+
+from gpulab.errors import GpulabError
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -24,6 +27,17 @@ def say(message: str, style: str = "") -> None:
 
 def warn(message: str) -> None:
     say(f"Warning: {message}", "yellow")
+
+
+def confirm(situation: str, question: str, yes: bool) -> None:
+    """Go on only with --yes, or with a yes at the terminal."""
+    if not yes and not sys.stdin.isatty():
+        raise GpulabError(situation, "There is no terminal to ask at. To go ahead, add --yes.")
+    say(situation, "yellow")
+    if not yes:
+        console.print(f"{question} [y/N] ", end="")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise GpulabError("Cancelled.", "")
 
 
 @contextmanager

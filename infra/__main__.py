@@ -20,7 +20,7 @@ def main() -> None:
         )
     settings = Settings.from_config(config)
 
-    network = LabNetwork("gpulab", settings)
+    network = LabNetwork("gpulab", project, settings)
     lab = VmLab("gpulab", settings, network)
 
     outputs = {
@@ -32,10 +32,15 @@ def main() -> None:
         "sshUser": SSH_USER,
         "sshPrivateKey": lab.private_key,
         "gpu": settings.gpu,
+        "gpuCount": settings.gpu_count,
         "machineType": settings.machine_type,
         "spot": settings.spot,
         "runLimitSeconds": settings.run_limit_seconds,
+        "idleLimitSeconds": settings.idle_limit_seconds,
+        "iap": settings.iap,
+        "osLogin": settings.os_login,
         "hourlyPriceUsd": settings.hourly_price,
+        "diskMonthlyUsd": settings.disk_monthly_price,
         "priceBasis": f"an estimate from us-central1 prices of {CATALOGUE.prices_dated}",
     }
     for name, value in outputs.items():

@@ -1,43 +1,95 @@
-"""A lab's own network, which lets in SSH and nothing else."""
+"""Where a lab's VM is plugged in: a network of its own or the user's, with a way in for SSH."""
+
+import hashlib
 
 import pulumi
 import pulumi_gcp as gcp
 
 from gpulab.lab.settings import Settings
 
+IAP_RANGE = "35.235.240.0/20"
+
 
 class LabNetwork(pulumi.ComponentResource):
+    network: pulumi.Input[str] | None
+    subnet: pulumi.Input[str] | None
+    tags: list[str] | None
+
     def __init__(
-        self, name: str, settings: Settings, opts: pulumi.ResourceOptions | None = None
+        self,
+        name: str,
+        project: str,
+        settings: Settings,
+        opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("gpulab:index:LabNetwork", name, None, opts)
 
+        wanted = {"compute": True, "iap": settings.iap, "oslogin": settings.os_login}
+        apis = [self._enable(name, api) for api, is_wanted in wanted.items() if is_wanted]
+        after_apis = pulumi.ResourceOptions(parent=self, depends_on=apis)
+
+        if existing := settings.network_path(project):
+            self.network, self.subnet = existing, settings.subnet_path(project)
+            # The rule must open this VM alone, not the user's others.
+            self.tags = [f"{name}-{hashlib.sha256(pulumi.get_stack().encode()).hexdigest()[:8]}"]
+            # A Shared VPC's rules belong to its host project.
+            if existing.startswith(f"projects/{project}/"):
+                self._allow_ssh(name, existing, settings, after_apis)
+        else:
+            network = gcp.compute.Network(name, auto_create_subnetworks=False, opts=after_apis)
+            subnet = gcp.compute.Subnetwork(
+                name,
+                network=network.id,
+                region=settings.region,
+                ip_cidr_range="10.10.0.0/24",
+                # Two subnets of one network cannot share a range, even while moving region.
+                opts=pulumi.ResourceOptions(parent=self, delete_before_replace=True),
+            )
+            self.network, self.subnet, self.tags = None, subnet.id, None
+            self._allow_ssh(name, network.id, settings, after_apis)
+            if settings.iap:
+                self._add_nat(name, network, subnet)
+        self.register_outputs({"subnet": self.subnet})
+
+    def _enable(self, name: str, api: str) -> gcp.projects.Service:
         # Other things in the project may have come to depend on the API, so it outlives the lab.
-        api = gcp.projects.Service(
-            f"{name}-compute",
-            service="compute.googleapis.com",
+        return gcp.projects.Service(
+            f"{name}-{api}",
+            service=f"{api}.googleapis.com",
             disable_on_destroy=False,
             opts=pulumi.ResourceOptions(parent=self),
         )
-        network = gcp.compute.Network(
-            name,
-            auto_create_subnetworks=False,
-            opts=pulumi.ResourceOptions(parent=self, depends_on=[api]),
-        )
-        self.subnet = gcp.compute.Subnetwork(
-            name,
-            network=network.id,
-            region=settings.region,
-            ip_cidr_range="10.10.0.0/24",
-            # Two subnets of one network cannot share a range, even while moving region.
-            opts=pulumi.ResourceOptions(parent=self, delete_before_replace=True),
-        )
+
+    def _allow_ssh(
+        self,
+        name: str,
+        network: pulumi.Input[str],
+        settings: Settings,
+        opts: pulumi.ResourceOptions,
+    ) -> None:
         gcp.compute.Firewall(
             f"{name}-ssh",
-            network=network.id,
+            network=network,
             direction="INGRESS",
-            source_ranges=settings.ssh_ranges,
+            source_ranges=[IAP_RANGE] if settings.iap else settings.ssh_ranges,
+            target_tags=self.tags,
             allows=[{"protocol": "tcp", "ports": ["22"]}],
-            opts=pulumi.ResourceOptions(parent=self),
+            opts=opts,
         )
-        self.register_outputs({"subnet": self.subnet.id})
+
+    def _add_nat(
+        self, name: str, network: gcp.compute.Network, subnet: gcp.compute.Subnetwork
+    ) -> None:
+        """The way out, for apt and pip, of a VM with no public address."""
+        child = pulumi.ResourceOptions(parent=self)
+        router = gcp.compute.Router(name, network=network.id, region=subnet.region, opts=child)
+        gcp.compute.RouterNat(
+            name,
+            router=router.name,
+            region=router.region,
+            nat_ip_allocate_option="AUTO_ONLY",
+            source_subnetwork_ip_ranges_to_nat="ALL_SUBNETWORKS_ALL_IP_RANGES",
+            # The default of 64 is used up by an installer's parallel downloads from one server.
+            min_ports_per_vm=4096,
+            opts=child,
+        )

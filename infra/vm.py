@@ -1,15 +1,18 @@
 """One GPU machine that is ready for profilers and stops by itself."""
 
-from importlib import resources
-
 import pulumi
 import pulumi_gcp as gcp
 import pulumi_tls as tls
 from network import LabNetwork
 
+from gpulab.lab import boot_script
 from gpulab.lab.settings import Settings
+from gpulab.lab.wording import format_duration
 
 SSH_USER = "gpulab"
+# A difference in either would replace the VM, and its disk with it. Local SSDs attach themselves.
+# The run limit is set through Google's API, by `invoke extend` and whenever a task starts the VM.
+CHANGED_ELSEWHERE = ["scratchDisks", "scheduling.maxRunDuration"]
 
 
 class VmLab(pulumi.ComponentResource):
@@ -28,8 +31,9 @@ class VmLab(pulumi.ComponentResource):
         self.private_key = key.private_key_openssh  # the provider marks it secret
 
         attached = gcp.compute.InstanceGuestAcceleratorArgs(
-            type=gpu.accelerator, count=settings.machine.gpus
+            type=gpu.accelerator, count=settings.gpu_count
         )
+        public_address = gcp.compute.InstanceNetworkInterfaceAccessConfigArgs()
         self.instance = gcp.compute.Instance(
             name,
             zone=settings.zone,
@@ -40,19 +44,21 @@ class VmLab(pulumi.ComponentResource):
                 "initialize_params": {
                     "image": settings.image,
                     "size": settings.disk_gb,
-                    "type": gpu.disk_type,
+                    "type": settings.disk_type,
                 },
             },
             network_interfaces=[
                 gcp.compute.InstanceNetworkInterfaceArgs(
-                    subnetwork=network.subnet.id,
+                    subnetwork=network.subnet,
+                    network=network.network,
                     nic_type="GVNIC" if gpu.gvnic else None,
-                    access_configs=[gcp.compute.InstanceNetworkInterfaceAccessConfigArgs()],
+                    access_configs=None if settings.iap else [public_address],
                 )
             ],
             scheduling=_scheduling(settings),
-            metadata=_metadata(key.public_key_openssh),
-            labels={"created-by": "gpulab"},
+            metadata=_metadata(settings, key.public_key_openssh),
+            tags=network.tags,
+            labels={"created-by": "gpulab"} | settings.labels,
             desired_status="RUNNING",
             allow_stopping_for_update=True,
             opts=pulumi.ResourceOptions(
@@ -60,10 +66,12 @@ class VmLab(pulumi.ComponentResource):
                 depends_on=[network],
                 # Most projects have quota for one GPU, so the old VM must go first.
                 delete_before_replace=True,
-                # Local SSDs attach themselves, and would make the next `up` replace the VM.
-                ignore_changes=["scratchDisks"] if gpu.local_ssd else [],
+                # Google cannot change a built-in GPU in place, though the provider would try.
+                replace_on_changes=[] if gpu.attached else ["machineType"],
+                ignore_changes=CHANGED_ELSEWHERE,
             ),
         )
+        self.instance.scheduling.apply(lambda actual: _warn_of_other_limit(actual, settings))
         self.register_outputs({"instance": self.instance.name})
 
 
@@ -82,12 +90,26 @@ def _scheduling(settings: Settings) -> gcp.compute.InstanceSchedulingArgs:
     )
 
 
-def _metadata(public_key: pulumi.Output[str]) -> dict[str, pulumi.Input[str]]:
-    return {
-        "ssh-keys": public_key.apply(lambda key: f"{SSH_USER}:{key.strip()}"),
+def _warn_of_other_limit(
+    actual: gcp.compute.outputs.InstanceScheduling, settings: Settings
+) -> None:
+    limit = actual.max_run_duration if actual else None
+    if limit and limit.seconds != settings.run_limit_seconds:
+        pulumi.warn(
+            f"The VM's run limit is {format_duration(limit.seconds)}. runLimit "
+            f"({settings.run_limit}) applies from the next time that `invoke` starts it."
+        )
+
+
+def _metadata(settings: Settings, public_key: pulumi.Output[str]) -> dict[str, pulumi.Input[str]]:
+    script = boot_script.render(settings.gpu, settings.placements, settings.idle_limit_seconds)
+    metadata: dict[str, pulumi.Input[str]] = {
         "block-project-ssh-keys": "TRUE",
-        "enable-oslogin": "FALSE",
+        "enable-oslogin": "TRUE" if settings.os_login else "FALSE",
         "enable-guest-attributes": "TRUE",  # where the VM publishes its host keys
         # Unlike metadata_startup_script, this can change without replacing the VM.
-        "startup-script": resources.files("gpulab.remote").joinpath("boot.py").read_text(),
+        "startup-script": script,
     }
+    if not settings.os_login:
+        metadata["ssh-keys"] = public_key.apply(lambda key: f"{SSH_USER}:{key.strip()}")
+    return metadata

@@ -22,26 +22,45 @@ class Machine(_Data):
     spot_only: bool = False
 
 
+class Attached(_Data):
+    counts: list[int]
+    on_demand: float
+
+
 class Gpu(_Data):
     accelerator: str
-    disk_type: str
+    quota: str
+    disk_types: list[str]
     zones: list[str]
     machines: dict[str, Machine]
-    attached: bool = False
+    attached: Attached | None = None
     local_ssd: bool = False
     gvnic: bool = False
+
+    @property
+    def counts(self) -> list[int]:
+        return sorted({machine.gpus for machine in self.machines.values()})
+
+    def machine(self, name: str, count: int) -> Machine | None:
+        """That machine with that many GPUs, if Google builds it."""
+        machine = self.machines[name]
+        if self.attached and count in self.attached.counts:
+            extra = (count - machine.gpus) * self.attached.on_demand
+            return Machine(gpus=count, on_demand=machine.on_demand + extra)
+        return machine if machine.gpus == count else None
 
 
 class Catalogue(_Data):
     prices_dated: str
-    disk_gb_month: float
+    disk_gb_month: dict[str, float]
     usual_spot_share: float
+    drivers: list[str]
+    image_family: str
     gpus: dict[str, Gpu]
 
-    def hourly_price(self, machine: Machine, spot: bool, disk_gb: int) -> float:
+    def machine_price(self, machine: Machine, spot: bool) -> float:
         spot_price = machine.spot or machine.on_demand * self.usual_spot_share
-        disk = disk_gb * self.disk_gb_month / HOURS_A_MONTH
-        return round((spot_price if spot else machine.on_demand) + disk, 2)
+        return spot_price if spot else machine.on_demand
 
 
 CATALOGUE = Catalogue.model_validate(

@@ -4,33 +4,61 @@ import ipaddress
 import json
 import re
 from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
 
 from gpulab.errors import GpulabError, suggest
-from gpulab.lab.catalogue import CATALOGUE, Gpu, Machine
+from gpulab.lab import mig as layouts
+from gpulab.lab.catalogue import CATALOGUE, HOURS_A_MONTH, Gpu, Machine, gpu_name
+from gpulab.lab.failures import ZONE
+from gpulab.lab.machines import choose_machine
+from gpulab.project import project_root
 from gpulab.units import parse_duration
 
-IMAGE = (
-    "projects/ubuntu-os-accelerator-images/global/images/family/"
-    "ubuntu-accelerator-2404-amd64-with-nvidia-580"
-)
 RUN_LIMITS = range(30, 120 * 86400 + 1)
+SHORTEST_IDLE_LIMIT = 300
+OFF = ("off", "never", "none", "false", "0")
+NAME = r"[a-z](?:[-a-z0-9]{0,61}[a-z0-9])?"
+API_PREFIX = r"^https://[\w.]+/compute/\w+/"
 
 
 class Settings(BaseModel):
+    """Once validated, nothing that follows from another setting is left empty."""
+
     model_config = ConfigDict(alias_generator=to_camel, extra="forbid", str_strip_whitespace=True)
 
     gpu: str = "t4"
+    gpu_count: int = Field(0, ge=1)
     machine_type: str = ""
     spot: bool = True
     zone: str = ""
-    image: str = IMAGE
+    driver: str = ""
+    image: str = ""
     disk_gb: int = Field(128, ge=30, le=65536)
+    disk_type: str = ""
     run_limit: str = "4h"
+    idle_limit: str = "30m"
+    mig: str = ""
+    mig_file: str = ""
+    mig_name: str = ""
     ssh_ranges: list[str] = Field(["0.0.0.0/0"], min_length=1)
+    iap: bool = False
+    os_login: bool = False
+    network: str = ""
+    subnet: str = ""
+    labels: dict[str, str] = Field({}, max_length=60)
 
     @classmethod
     def from_config(cls, config: Mapping[str, str]) -> Self:
@@ -38,12 +66,17 @@ class Settings(BaseModel):
         prefix = "gpulab:"
         ours = {k.removeprefix(prefix): v for k, v in config.items() if k.startswith(prefix)}
         known = [to_camel(name) for name in cls.model_fields]
-        for key in ours.keys() - known:
-            raise GpulabError(f"There is no setting named {key}.", suggest(key, known))
+        for key in sorted(ours.keys() - known):
+            advice = suggest(key, known)
+            if key in ("project", "region"):
+                advice = f"Did you mean gcp:{key}?"
+            raise GpulabError(
+                f"There is no setting named {key}.", f"{advice} Remove it: pulumi config rm {key}"
+            )
         if "gcp:zone" in config:
             ours.setdefault("zone", config["gcp:zone"])
         try:
-            return cls.model_validate(ours)
+            return cls.model_validate(ours, context=config.get("gcp:region"))
         except ValidationError as invalid:
             first = invalid.errors()[0]
             name, reason = first["loc"][0], first["msg"].removeprefix("Value error, ")
@@ -58,61 +91,202 @@ class Settings(BaseModel):
 
     @property
     def machine(self) -> Machine:
-        return self.gpu_entry.machines[self.machine_type]
+        return choose_machine(self.gpu, self.gpu_count, self.machine_type, self.spot)[1]
 
     @property
     def region(self) -> str:
-        return self.zone.rpartition("-")[0]
+        return region_of(self.zone)
 
     @property
     def run_limit_seconds(self) -> int:
         return parse_duration(self.run_limit)
 
     @property
+    def idle_limit_seconds(self) -> int:
+        """0 means never."""
+        return _idle_seconds(self.idle_limit)
+
+    @property
+    def disk_monthly_price(self) -> float:
+        return round(self.disk_gb * CATALOGUE.disk_gb_month[self.disk_type], 2)
+
+    @property
     def hourly_price(self) -> float:
-        return CATALOGUE.hourly_price(self.machine, self.spot, self.disk_gb)
+        machine = CATALOGUE.machine_price(self.machine, self.spot)
+        return round(machine + self.disk_monthly_price / HOURS_A_MONTH, 2)
+
+    @cached_property
+    def placements(self) -> list[layouts.Placement]:
+        if self.mig_name and not self.mig_file:
+            raise GpulabError("migName picks a layout from migFile, which is not set.", "Set both.")
+        layout = "" if self.mig.lower() in OFF else self.mig
+        if not (layout or self.mig_file):
+            return []
+        file = project_root() / Path(self.mig_file).expanduser() if self.mig_file else None
+        return layouts.plan(self.gpu, self.gpu_count, layout or None, file, self.mig_name or None)
+
+    def network_path(self, project: str) -> str | None:
+        """The existing network, if one is named."""
+        if not self.network or "/" in self.network:
+            return self.network or None
+        return f"projects/{project}/global/networks/{self.network}"
+
+    def subnet_path(self, project: str) -> str | None:
+        if not self.subnet or "/" in self.subnet:
+            return self.subnet or None
+        owner = self.network.split("/")[1] if "/" in self.network else project
+        return f"projects/{owner}/regions/{self.region}/subnetworks/{self.subnet}"
 
     @field_validator("gpu")
     @classmethod
     def _known_gpu(cls, typed: str) -> str:
-        if typed.lower() not in CATALOGUE.gpus:
-            raise GpulabError(f"Unknown gpu {typed!r}.", suggest(typed.lower(), CATALOGUE.gpus))
+        return gpu_name(typed)
+
+    @field_validator("machine_type", "disk_type", "zone")
+    @classmethod
+    def _lower_case(cls, typed: str) -> str:
         return typed.lower()
 
     @field_validator("zone")
     @classmethod
     def _zone_not_region(cls, zone: str) -> str:
-        if zone and not re.fullmatch(r"[a-z]+-[a-z]+\d+-[a-z]+\d*[a-z]?", zone):
+        if zone and not re.fullmatch(ZONE, zone):
             raise ValueError("A zone looks like us-central1-a")
         return zone
+
+    @field_validator("disk_gb", mode="before")
+    @classmethod
+    def _without_unit(cls, typed: str) -> str:
+        return re.sub(r"(?i)\s*g(i?b)?\s*$", "", typed)
 
     @field_validator("run_limit")
     @classmethod
     def _limit_google_allows(cls, limit: str) -> str:
-        if parse_duration(limit) not in RUN_LIMITS:
+        if _seconds(limit) not in RUN_LIMITS:
             raise ValueError("Google allows 30s to 120d")
+        return limit
+
+    @field_validator("idle_limit")
+    @classmethod
+    def _long_enough_to_connect(cls, limit: str) -> str:
+        if 0 < _idle_seconds(limit) < SHORTEST_IDLE_LIMIT:
+            raise ValueError("The lab would stop before you reached it: use 5m or more, or off")
         return limit
 
     @field_validator("ssh_ranges", mode="before")
     @classmethod
-    def _networks(cls, typed: Any) -> list[str]:
-        if isinstance(typed, str):
-            typed = json.loads(typed) if typed.startswith("[") else typed.replace(",", " ").split()
-        return [str(ipaddress.IPv4Network(str(text).strip())) for text in typed]
+    def _networks(cls, typed: str) -> list[str]:
+        texts = json.loads(typed) if typed.startswith("[") else typed.replace(",", " ").split()
+        return [str(ipaddress.IPv4Network(str(text).strip())) for text in texts]
+
+    @field_validator("network")
+    @classmethod
+    def _network_name(cls, typed: str) -> str:
+        return _name_or_path(typed, "projects/PROJECT/global/networks/NAME")
+
+    @field_validator("subnet")
+    @classmethod
+    def _subnet_name(cls, typed: str) -> str:
+        return _name_or_path(typed, "projects/PROJECT/regions/REGION/subnetworks/NAME")
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _labels_google_allows(cls, typed: str) -> dict[str, str]:
+        if typed.startswith("{"):
+            labels = {key: _as_typed(value) for key, value in json.loads(typed).items()}
+        else:
+            pairs = [pair.partition("=") for pair in typed.split(",") if pair.strip()]
+            labels = {key.strip(): value.strip() for key, _, value in pairs}
+        for key, value in labels.items():
+            is_plain = all(re.fullmatch(r"[\w-]{0,63}", t) and t == t.lower() for t in (key, value))
+            if not (is_plain and key[:1].isalpha()):
+                raise ValueError(
+                    f"In {key}={value}, Google allows up to 63 lower-case letters, digits, - and _ "
+                    "on each side, and a letter first"
+                )
+        return labels
 
     @model_validator(mode="after")
-    def _possible_machine(self) -> Self:
-        machines = self.gpu_entry.machines
-        self.zone = self.zone or self.gpu_entry.zones[0]
-        self.machine_type = self.machine_type or next(iter(machines))
-        if self.machine_type not in machines:
+    def _fill_in_and_cross_check(self, info: ValidationInfo) -> Self:
+        self.machine_type, machine = choose_machine(
+            self.gpu, self.gpu_count, self.machine_type, self.spot
+        )
+        self.gpu_count = machine.gpus
+        self.disk_type = self._disk_type()
+        self.image = self._image()
+        self.zone = self._zone(preferred_region=info.context)
+        if self.subnet and not self.network:
+            raise GpulabError("subnet needs its network.", "pulumi config set network NAME")
+        if self.iap and "ssh_ranges" in self.model_fields_set:
             raise GpulabError(
-                f"The catalogue has no machineType {self.machine_type} with a {self.gpu}.",
-                suggest(self.machine_type, machines),
+                "With iap the VM has no public address, so sshRanges would do nothing.",
+                "Remove one: pulumi config rm sshRanges",
             )
-        if self.machine.spot_only and not self.spot:
-            raise GpulabError(
-                f"Google does not rent {self.machine_type} on demand.",
-                "Use spot: pulumi config set spot true",
-            )
+        _ = self.placements  # refuses a layout that does not fit
         return self
+
+    def _disk_type(self) -> str:
+        allowed = self.gpu_entry.disk_types
+        if self.disk_type not in ("", *allowed):
+            raise GpulabError(
+                f"{self.machine_type} cannot boot from diskType {self.disk_type}.",
+                suggest(self.disk_type, allowed),
+            )
+        return self.disk_type or allowed[0]
+
+    def _image(self) -> str:
+        if self.image and self.driver:
+            raise GpulabError(
+                "driver chooses the image, so it cannot be set together with image.",
+                "Remove one: pulumi config rm driver",
+            )
+        if self.driver not in ("", *CATALOGUE.drivers):
+            raise GpulabError(
+                f"The catalogue has no image with driver {self.driver}.",
+                f"{suggest(self.driver, CATALOGUE.drivers)} Or set image instead.",
+            )
+        usual = CATALOGUE.image_family.format(driver=self.driver or CATALOGUE.drivers[0])
+        return re.sub(API_PREFIX, "", self.image) or usual
+
+    def _zone(self, preferred_region: str | None) -> str:
+        subnet_region = self.subnet.split("/")[3] if "/" in self.subnet else None
+        if self.zone and subnet_region not in (None, self.region):
+            raise GpulabError(
+                f"The subnet is in {subnet_region}, but the zone is {self.zone}.",
+                f"Set zone to one in {subnet_region}.",
+            )
+        region = subnet_region or preferred_region
+        known = [zone for zone in self.gpu_entry.zones if region in (None, region_of(zone))]
+        if not (self.zone or known):
+            raise GpulabError(
+                f"The catalogue knows no zone of {region} with a {self.gpu}.",
+                f"Name one, which `invoke doctor` then checks: pulumi config set zone {region}-a",
+            )
+        return self.zone or known[0]
+
+
+def region_of(zone: str) -> str:
+    return zone.rpartition("-")[0]
+
+
+def _seconds(typed: str) -> int:
+    try:
+        return parse_duration(typed)
+    except GpulabError as error:
+        raise ValueError(error.next_step.rstrip(".")) from None
+
+
+def _idle_seconds(typed: str) -> int:
+    return 0 if typed.lower() in OFF else _seconds(typed)
+
+
+def _name_or_path(typed: str, shape: str) -> str:
+    path = re.sub(API_PREFIX, "", typed)
+    if not re.fullmatch(f"|{NAME}|{re.sub('[A-Z]+', '[-.:a-z0-9]+', shape)}", path):
+        raise ValueError(f"Give its name, or {shape}")
+    return path
+
+
+def _as_typed(value: Any) -> str:
+    """YAML makes a number of 2026 and a Boolean of true."""
+    return value if isinstance(value, str) else json.dumps(value)

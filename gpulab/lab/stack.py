@@ -3,8 +3,11 @@
 import json
 import os
 import platform
+import secrets
 import shutil
 import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +19,29 @@ from gpulab.lab.outputs import FORMAT_VERSION, Lab
 from gpulab.project import project_root
 
 PACKAGES = ["pulumi-core==3.125.0", "pulumi-sdk-python==3.125.0"]
-OFFICIAL_INSTALL = Path("~/.pulumi").expanduser()
 NOT_LOGGED_IN = "PULUMI_ACCESS_TOKEN must be set"
 OR_LOCAL = "To profile this machine instead, add --host local."
+PASSPHRASE_VARIABLES = ("PULUMI_CONFIG_PASSPHRASE", "PULUMI_CONFIG_PASSPHRASE_FILE")
+VM_TYPE = "gcp:compute/instance:Instance"
+
+
+class IncompleteLab(GpulabError):
+    pass
+
+
+def pulumi_home() -> Path:
+    return Path(os.environ.get("PULUMI_HOME") or Path.home() / ".pulumi").absolute()
+
+
+def passphrase_file() -> Path:
+    """Beside the state, which is useless without it, so that it outlives a checkout."""
+    return pulumi_home() / "gpulab-passphrase"
 
 
 def find_pulumi() -> Path | None:
     """The user's own, else the one that we installed."""
     ours = programs.installed("pulumi", PACKAGES)
-    folders = [*os.get_exec_path(), OFFICIAL_INSTALL / "bin", *([ours / "bin"] if ours else [])]
+    folders = [*os.get_exec_path(), pulumi_home() / "bin", *([ours / "bin"] if ours else [])]
     found = shutil.which("pulumi", path=os.pathsep.join(map(str, folders)))
     return Path(found) if found else None
 
@@ -36,74 +53,170 @@ def install_pulumi() -> Path:
     from pulumi import automation
 
     try:
-        return Path(automation.PulumiCommand.install(root=str(OFFICIAL_INSTALL)).command)
+        return Path(automation.PulumiCommand.install(root=str(pulumi_home())).command)
     except Exception as error:  # it raises whatever its download and its shell script do
         raise GpulabError(
             "Could not install Pulumi.", "Install it with: brew install pulumi", str(error)
         ) from error
 
 
-def selected_lab() -> tuple[str, Lab] | None:
-    """The selected stack's name and lab. None if there is no Pulumi, no stack or an empty one."""
-    pulumi = find_pulumi()
-    stack = _selected_stack(pulumi) if pulumi else None
-    if not pulumi or not stack or stack.get("resourceCount") == 0:
-        return None
-    name = stack["name"]
-    if stack.get("updateInProgress"):
-        raise GpulabError(f"Stack {name} is being updated.", f"Wait for Pulumi to end. {OR_LOCAL}")
-    # A stack that was never brought up has no count, and nor has one that cannot be loaded.
-    if "resourceCount" not in stack and not _resources(pulumi, name):
-        return None
+@dataclass(frozen=True)
+class Stack:
+    pulumi: Path
+    name: str
+    resource_count: int | None = None
+    is_updating: bool = False
 
-    outputs = _json(pulumi, "stack", "output", "--stack", name, "--json", "--show-secrets")
-    if outputs.get("formatVersion", FORMAT_VERSION) > FORMAT_VERSION:
-        raise GpulabError(f"Stack {name} was made by a newer gpulab.", "Update gpulab.")
-    try:
-        return name, Lab.model_validate(outputs)
-    except ValidationError:
-        if not _resources(pulumi, name):
+    def lab(self) -> Lab | None:
+        """None if the stack is empty."""
+        if self.is_updating:
+            raise GpulabError(f"Stack {self.name} is being updated.", "Wait for Pulumi to end.")
+        # A stack that was never brought up has no count, and nor has one that cannot be loaded.
+        if self.resource_count == 0 or (self.resource_count is None and not self.resources()):
             return None
-        raise GpulabError(
-            f"Stack {name} has resources but no complete lab.",
-            f"Finish it with `pulumi up`, or remove it with `pulumi destroy`. {OR_LOCAL}",
-        ) from None
+        outputs = json.loads(self._run("stack", "output", "--json", "--show-secrets"))
+        if outputs.get("formatVersion", FORMAT_VERSION) > FORMAT_VERSION:
+            raise GpulabError(f"Stack {self.name} was made by a newer gpulab.", "Update gpulab.")
+        try:
+            return Lab.model_validate(outputs)
+        except ValidationError:
+            if not self.resources():
+                return None
+            raise IncompleteLab(
+                f"Stack {self.name} has resources but no complete lab.",
+                "Finish it with `invoke up`, or remove it with `invoke down`.",
+            ) from None
+
+    def resources(self) -> list[str]:
+        """Their types, without Pulumi's own."""
+        deployment = json.loads(self._run("stack", "export")).get("deployment") or {}
+        types = [resource["type"] for resource in deployment.get("resources") or []]
+        return [kind for kind in types if not kind.startswith("pulumi:")]
+
+    def config(self) -> dict[str, str]:
+        entries = json.loads(self._run("config", "--json", "--show-secrets"))
+        return {key: entry.get("value", "") for key, entry in entries.items()}
+
+    def set_config(self, key: str, value: str | None) -> None:
+        self._run("config", *(["rm", key] if value is None else ["set", key, value]))
+
+    def would_replace_vm(self) -> bool:
+        steps = json.loads(self._run("preview", "--json")).get("steps") or []
+        return any(VM_TYPE in step["urn"] and step["op"] == "replace" for step in steps)
+
+    def apply(self, verb: str, on_line: Callable[[str], None]) -> str | None:
+        """Run `up` or `destroy`. Returns its output if it failed."""
+        argv = [verb, "--yes", "--skip-preview", "--color=never", "--stack", self.name]
+        lines: list[str] = []
+        with _start(self.pulumi, argv, subprocess.STDOUT) as child:
+
+            def relay() -> None:
+                for line in child.stdout or ():
+                    lines.append(line)
+                    on_line(line.rstrip())
+
+            try:
+                relay()
+            except KeyboardInterrupt:
+                # Pulumi got the signal too. Cut short, it could lose track of a VM that bills.
+                relay()
+                raise
+        return "".join(lines) if child.returncode else None
+
+    def _run(self, *arguments: str) -> str:
+        return _run(self.pulumi, *arguments, "--stack", self.name)
 
 
-def _selected_stack(pulumi: Path) -> dict[str, Any] | None:
+def selected_stack() -> Stack | None:
+    """None if there is no Pulumi, no login or no selection."""
+    if not (pulumi := find_pulumi()):
+        return None
     try:
-        stacks = _json(pulumi, "stack", "ls", "--json")
+        listed = _list(pulumi)
     except GpulabError as error:
         if NOT_LOGGED_IN in error.evidence and not any(project_root().glob("Pulumi.*.yaml")):
             return None
         raise
-    return next((stack for stack in stacks if stack.get("current")), None)
+    return next((_stack(pulumi, entry) for entry in listed if entry.get("current")), None)
 
 
-def _resources(pulumi: Path, name: str) -> list[str]:
-    """The types of a stack's resources, without Pulumi's own."""
-    deployment = _json(pulumi, "stack", "export", "--stack", name).get("deployment") or {}
-    types = [resource["type"] for resource in deployment.get("resources") or []]
-    return [kind for kind in types if not kind.startswith("pulumi:")]
+def selected_lab() -> tuple[str, Lab] | None:
+    """For the tasks that take --host: the selected stack's name and lab, if there is one."""
+    try:
+        stack = selected_stack()
+        lab = stack.lab() if stack else None
+    except GpulabError as error:
+        raise type(error)(error.cause, f"{error.next_step} {OR_LOCAL}", error.evidence) from None
+    return (stack.name, lab) if stack and lab else None
 
 
-def _json(pulumi: Path, *arguments: str) -> Any:
-    done = subprocess.run(
+def ensure_stack(pulumi: Path, tell: Callable[[str], None]) -> Stack:
+    """The selected stack. On first use, its state folder and its passphrase are made too."""
+    try:
+        listed = _list(pulumi)
+    except GpulabError as error:
+        if NOT_LOGGED_IN not in error.evidence:
+            raise
+        # As with `pulumi login --local`, the backend adds a .pulumi folder of its own.
+        home = pulumi_home()
+        home.mkdir(parents=True, exist_ok=True)
+        _run(pulumi, "login", f"file://{home.parent if home.name == '.pulumi' else home}")
+        tell(f"Pulumi keeps its state in {home}. Keep that folder while a lab exists.")
+        listed = _list(pulumi)
+
+    for entry in listed:
+        if entry.get("current"):
+            return _stack(pulumi, entry)
+    if listed:
+        names = ", ".join(entry["name"] for entry in listed)
+        raise GpulabError(f"No stack is selected, of: {names}.", "pulumi stack select NAME")
+    if not any(name in _environment() for name in PASSPHRASE_VARIABLES):
+        passphrase_file().touch(0o600)
+        passphrase_file().write_text(secrets.token_urlsafe(32))
+        tell(f"The passphrase that encrypts the lab's SSH key is in {passphrase_file()}.")
+    _run(pulumi, "stack", "init", "dev")
+    tell("Made the stack dev. Its settings are in Pulumi.dev.yaml.")
+    return Stack(pulumi, "dev", resource_count=0)
+
+
+def _list(pulumi: Path) -> list[dict[str, Any]]:
+    return list(json.loads(_run(pulumi, "stack", "ls", "--json")))
+
+
+def _stack(pulumi: Path, entry: dict[str, Any]) -> Stack:
+    return Stack(
+        pulumi, entry["name"], entry.get("resourceCount"), bool(entry.get("updateInProgress"))
+    )
+
+
+def _environment() -> dict[str, str]:
+    variables = {**os.environ, "PULUMI_SKIP_UPDATE_CHECK": "true"}
+    if not any(name in variables for name in PASSPHRASE_VARIABLES) and passphrase_file().exists():
+        variables["PULUMI_CONFIG_PASSPHRASE_FILE"] = str(passphrase_file())
+    return variables
+
+
+def _start(pulumi: Path, arguments: list[str], stderr: int) -> subprocess.Popen[str]:
+    return subprocess.Popen(
         [pulumi, "--non-interactive", *arguments],
         cwd=project_root(),
-        env={**os.environ, "PULUMI_SKIP_UPDATE_CHECK": "true"},
+        env=_environment(),
         stdin=subprocess.DEVNULL,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
         text=True,
+        errors="replace",
     )
-    if done.returncode:
-        needs_passphrase = "passphrase" in done.stderr.lower()
+
+
+def _run(pulumi: Path, *arguments: str) -> str:
+    with _start(pulumi, list(arguments), subprocess.PIPE) as child:
+        output, errors = child.communicate()
+    if child.returncode:
         advice = (
             "Set PULUMI_CONFIG_PASSPHRASE to the stack's passphrase."
-            if needs_passphrase
-            else "Make `pulumi stack` work, for example with `pulumi login`."
+            if "passphrase" in errors.lower()
+            else f"Make `pulumi {arguments[0]}` work: check `pulumi login` and the stack's file."
         )
-        raise GpulabError(
-            "The Pulumi stack cannot be read.", f"{advice} {OR_LOCAL}", last_lines(done.stderr)
-        )
-    return json.loads(done.stdout)
+        raise GpulabError("The Pulumi stack cannot be read.", advice, last_lines(errors or output))
+    return output

@@ -1,0 +1,159 @@
+"""Whether a project can run the lab that its settings describe. Nothing here changes anything."""
+
+from collections.abc import Callable, Iterator
+
+from gpulab.errors import GpulabError
+from gpulab.health import Check
+from gpulab.lab.access import find_gcloud
+from gpulab.lab.api import Api, NoAnswer
+from gpulab.lab.failures import BILLING, QUOTAS, NoBilling, NotLoggedIn, no_billing, raise_quota
+from gpulab.lab.outputs import Lab
+from gpulab.lab.project import Project, Quota
+from gpulab.lab.settings import Settings, region_of
+
+
+def check_project(name: str, settings: Settings, running: Lab | None = None) -> list[Check]:
+    """`running` is the stack's own VM, whose share of the quota is there for it to keep."""
+    try:
+        project = Project(Api(), name)
+        global_quotas = project.quotas()
+    except NoAnswer as error:
+        return [failed("Google's API", error)]
+    except NotLoggedIn as error:
+        return [failed("Credentials", error)]
+    except NoBilling as error:
+        return [failed("Billing", error)]
+    except GpulabError as error:
+        return [_billing(project), failed("Compute API", error)]
+
+    held = running.gpu_count if running else 0
+    in_use_here = running if running and region_of(running.zone) == settings.region else None
+    everywhere = global_quotas.get("GPUS_ALL_REGIONS")
+    checks = [
+        Check("Credentials", "ok", f"accepted for {name}"),
+        _billing(project),
+        Check("Compute API", "ok", "enabled"),
+        _quota("Global quota", everywhere, "GPUS_ALL_REGIONS", settings.gpu_count, held),
+        *_asking("Regional quota", lambda: regional_quota(project, settings, in_use_here)),
+        *_asking("Zone", lambda: _zone(project, settings)),
+        *_asking("Image", lambda: _image(project, settings)),
+        *_asking("Network", lambda: _network(project, settings)),
+    ]
+    if settings.iap:
+        try:
+            checks.append(Check("IAP tunnel", "ok", f"through {find_gcloud()}"))
+        except GpulabError as error:
+            checks.append(failed("IAP tunnel", error))
+    return checks
+
+
+def failed(name: str, error: GpulabError) -> Check:
+    return Check(name, "failed", f"{error.cause} {error.evidence}".strip(), error.next_step)
+
+
+def regional_quota(
+    project: Project, settings: Settings, running: Lab | None = None
+) -> Iterator[Check]:
+    quotas = project.quotas(settings.region)
+
+    def check(name: str, metric: str, needed: int, held: int) -> Check:
+        # Spot VMs draw on the standard quota until the project is granted a preemptible one.
+        preemptible = quotas.get(f"PREEMPTIBLE_{metric}") if settings.spot else None
+        quota = (
+            preemptible if preemptible and preemptible.limit else quotas.get(metric, preemptible)
+        )
+        return _quota(f"{name} in {settings.region}", quota, metric, needed, held)
+
+    held = running.gpu_count if running and running.gpu == settings.gpu else 0
+    yield check("GPU quota", settings.gpu_entry.quota, settings.gpu_count, held)
+    if settings.gpu_entry.attached:  # a machine with a built-in GPU needs no CPU quota
+        held = _cpus(running.machine_type) if running and held else 0
+        yield check("CPU quota", "CPUS", _cpus(settings.machine_type), held)
+
+
+def _cpus(machine_type: str) -> int:
+    return int(machine_type.rpartition("-")[2])
+
+
+def _asking(name: str, checks: Callable[[], Iterator[Check]]) -> list[Check]:
+    """An account may be able to create what it may not list, so no answer is not a failure."""
+    try:
+        return list(checks())
+    except GpulabError as error:
+        return [Check(name, "unknown", f"{error.cause} {error.evidence}".strip(), error.next_step)]
+
+
+def _billing(project: Project) -> Check:
+    try:
+        if project.has_billing():
+            return Check("Billing", "ok", "an account is linked")
+    except GpulabError:
+        detail = "The Cloud Billing API is off, or closed to this account."
+        return Check("Billing", "unknown", detail, f"See {BILLING}?project={project.name}")
+    return failed("Billing", no_billing())
+
+
+def _quota(name: str, quota: Quota | None, metric: str, needed: int, held: int) -> Check:
+    if quota is None:
+        return Check(name, "unknown", f"Google's API does not list {metric}.", f"See {QUOTAS}")
+    if quota.limit < 0:
+        return Check(name, "ok", f"{quota.metric} has no limit")
+    free = quota.limit - max(0, quota.usage - held)
+    detail = f"{quota.metric}: {free:g} free of {quota.limit:g}, and the lab needs {needed}"
+    if free >= needed:
+        return Check(name, "ok", detail)
+    return Check(name, "failed", detail, raise_quota(quota.metric))
+
+
+def _zone(project: Project, settings: Settings) -> Iterator[Check]:
+    zone, machine = settings.zone, f"{settings.machine_type} with {settings.gpu}"
+    offering = project.zones_with(settings.gpu_entry.accelerator)
+    if zone in offering and project.get(f"zones/{zone}/machineTypes/{settings.machine_type}"):
+        yield Check("Zone", "ok", f"{zone} offers {machine}")
+        return
+    others = sorted(
+        set(offering) - {zone},
+        key=lambda z: (region_of(z) != settings.region, z.split("-")[0] != zone.split("-")[0], z),
+    )
+    if not others:
+        yield Check("Zone", "unknown", f"Google lists no zone with {machine} for this project.")
+        return
+    fix = f"pulumi config set zone {others[0]} (it is offered in {', '.join(others[:6])})"
+    yield Check("Zone", "failed", f"{zone} does not offer {machine}", fix)
+
+
+def _image(project: Project, settings: Settings) -> Iterator[Check]:
+    if not settings.image.startswith("projects/"):
+        yield Check("Image", "unknown", f"{settings.image} is left to the provider to find.")
+    elif not (image := project.api.get("compute", settings.image)):
+        fix = "Set another driver or image; `gcloud compute images list` shows Google's."
+        yield Check("Image", "failed", f"{settings.image} does not exist", fix)
+    elif (size := int(image["diskSizeGb"])) > settings.disk_gb:
+        fix = f"pulumi config set diskGb {size + 50}"
+        yield Check("Image", "failed", f"{image['name']} needs a disk of {size} GB", fix)
+    else:
+        yield Check("Image", "ok", image["name"])
+
+
+def _network(project: Project, settings: Settings) -> Iterator[Check]:
+    network, subnet = settings.network_path(project.name), settings.subnet_path(project.name)
+    if not network:
+        return
+    found = project.api.get("compute", subnet or network)
+    if not found:
+        fix = "`gcloud compute networks subnets list` shows each subnet's network and region."
+        yield Check("Network", "failed", f"{subnet or network} does not exist", fix)
+    elif not (subnet or found.get("autoCreateSubnetworks")):
+        fix = "pulumi config set subnet NAME"
+        yield Check("Network", "failed", f"{network} has no automatic subnets", fix)
+    else:
+        yield Check("Network", "ok", subnet or network)
+
+    if found and settings.iap:
+        owner = Project(project.api, network.split("/")[1])
+        routers = (owner.get(f"regions/{settings.region}/routers") or {}).get("items", [])
+        if any(router.get("nats") and router["network"].endswith(network) for router in routers):
+            yield Check("Cloud NAT", "ok", f"present in {settings.region}")
+        else:
+            detail = f"{network} has none in {settings.region}, and apt and pip need a way out."
+            yield Check("Cloud NAT", "unknown", detail, "Add one, unless it has another route.")

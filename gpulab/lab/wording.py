@@ -1,0 +1,18 @@
+"""A lab's times and prices, as people read them."""
+
+from gpulab.units import SECONDS
+
+
+def format_duration(seconds: float) -> str:
+    """Its two largest units, in the form that settings take: 1h30m."""
+    parts: list[str] = []
+    left = round(seconds)
+    for unit, size in SECONDS.items():
+        count, left = divmod(left, size)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return "".join(parts[:2]) or "0s"
+
+
+def format_price(dollars: float) -> str:
+    return f"${dollars:,.2f}"

@@ -1,0 +1,41 @@
+"""invoke down: bring back what is still on the lab, then leave nothing that bills."""
+
+from gpulab.errors import GpulabError, last_lines
+from gpulab.lab.failures import explain
+from gpulab.lab.google import Compute
+from gpulab.lab.stack import VM_TYPE, Stack, selected_stack
+from gpulab.progress import confirm, say
+from playbooks.connect import connect
+
+
+def down(yes: bool) -> None:
+    stack = selected_stack()
+    resources = stack.resources() if stack else []
+    if not stack or not resources:
+        say("No lab is up, so there is nothing to remove.")
+        return
+    try:
+        if VM_TYPE in resources:
+            _fetch_sessions(stack)
+    except GpulabError as error:
+        situation = f"Sessions that are still on the lab cannot be fetched. {error.cause}"
+        confirm(situation, "Destroy the lab and its disk anyway?", yes)
+
+    if output := stack.apply("destroy", say):
+        known = explain(output, "")
+        raise GpulabError(
+            "Pulumi could not remove everything, so the lab may still bill.",
+            f"{known.next_step if known else 'Fix the cause above.'} Then run `invoke down` again.",
+            last_lines(output, 8),
+        )
+    say("The lab is gone, and nothing of it bills.")
+
+
+def _fetch_sessions(stack: Stack) -> None:
+    from playbooks.leftovers import fetch_leftovers
+
+    lab = stack.lab()
+    if lab and Compute(lab).vm():
+        with connect(None, start=True) as target:
+            for folder in fetch_leftovers(target):
+                say(f"Fetched {folder}")

@@ -1,0 +1,44 @@
+"""invoke extend: more time on the same disk."""
+
+from typing import Any
+
+from gpulab.errors import GpulabError
+from gpulab.lab.google import Compute
+from gpulab.lab.settings import RUN_LIMITS
+from gpulab.lab.stack import selected_stack
+from gpulab.lab.wording import format_duration
+from gpulab.progress import confirm, stage
+from gpulab.units import parse_duration
+from playbooks.status import describe
+from playbooks.up import agree_to_cost
+
+RESTART = (
+    "Google changes a run limit only while the VM is stopped, so the lab will restart. Its disk "
+    "is kept. Running programs end, local SSDs are wiped, and someone else may take the GPU."
+)
+
+
+def extend(time: str, yes: bool) -> dict[str, Any]:
+    extra = parse_duration(time)
+    stack = selected_stack()
+    lab = stack.lab() if stack else None
+    if not stack or not lab:
+        raise GpulabError("No lab is up.", "`invoke up` makes one.")
+    compute = Compute(lab)
+    vm = compute.existing_vm()
+
+    # Google counts the limit afresh from each start.
+    left = (vm.seconds_left if vm.status == "RUNNING" else vm.run_limit_seconds) if vm.is_up else 0
+    limit = (left or 0) + extra
+    if not extra or limit not in RUN_LIMITS:
+        raise GpulabError(
+            f"The lab cannot be extended by {time}.", "Google allows 30s to 120d in all."
+        )
+    agree_to_cost(lab.hourly_price_usd, limit, yes)
+    if vm.is_up:
+        confirm(RESTART, "Restart it?", yes)
+        with stage("Stopping the VM"):
+            compute.stop()
+    with stage(f"Starting the VM for {format_duration(limit)}"):
+        compute.start(limit)
+    return describe(stack.name, lab, compute.vm())

@@ -1,0 +1,79 @@
+"""invoke status: a lab's state, its time left and what it costs."""
+
+import time
+from typing import Any
+
+from gpulab.lab.google import Compute, Vm
+from gpulab.lab.outputs import Lab
+from gpulab.lab.stack import IncompleteLab, selected_stack
+from gpulab.lab.wording import format_duration, format_price
+
+WITHOUT_A_VM = {
+    "none": "No lab is up, and nothing bills. `invoke up` makes one.",
+    "incomplete": "The lab is half made. `invoke up` finishes it, and `invoke down` removes it.",
+    "gone": "The lab's VM is gone. `invoke up` makes another, and `invoke down` removes the rest.",
+}
+
+
+def status() -> dict[str, Any]:
+    stack = selected_stack()
+    if not stack:
+        return {"stack": None, "state": "none"}
+    try:
+        lab = stack.lab()
+    except IncompleteLab:
+        return {"stack": stack.name, "state": "incomplete"}
+    if not lab:
+        return {"stack": stack.name, "state": "none"}
+    return describe(stack.name, lab, Compute(lab).vm())
+
+
+def describe(stack_name: str, lab: Lab, vm: Vm | None) -> dict[str, Any]:
+    if vm is None:
+        return {"stack": stack_name, "state": "gone"}
+    ended = vm.stopped if vm.stopped and vm.status == "TERMINATED" else time.time()
+    run_seconds = max(0, ended - vm.started) if vm.started else 0
+    return {
+        "stack": stack_name,
+        "state": "stopped" if vm.status == "TERMINATED" else vm.status.lower(),
+        **lab.model_dump(include={"project", "zone", "instance", "machine_type", "spot", "iap"}),
+        "gpu": lab.gpu,
+        "gpu_count": lab.gpu_count,
+        "address": vm.address,
+        "seconds_left": vm.seconds_left,
+        "idle_limit_seconds": lab.idle_limit_seconds,
+        "hourly_price_usd": lab.hourly_price_usd,
+        "latest_run_seconds": round(run_seconds),
+        "latest_run_usd": round(run_seconds / 3600 * lab.hourly_price_usd, 2),
+        "stopped_monthly_usd": lab.disk_monthly_usd,
+    }
+
+
+def print_status(lab: dict[str, Any]) -> None:
+    if lab["state"] in WITHOUT_A_VM:
+        print(WITHOUT_A_VM[lab["state"]])
+        return
+    terms = "spot" if lab["spot"] else "on demand"
+    ran, monthly = format_duration(lab["latest_run_seconds"]), lab["stopped_monthly_usd"]
+    disk = f"the disk, about {format_price(monthly)} a month" if monthly else "the disk"
+    rows = {
+        f"Lab {lab['stack']}": lab["state"],
+        "Machine": f"{lab['gpu_count']} x {lab['gpu']} on {lab['machine_type']}, {terms}",
+        "Where": f"{lab['zone']} of {lab['project']}",
+        "Address": "none; reached through IAP" if lab["iap"] else lab["address"],
+        "Stops": _when_it_stops(lab),
+        "Price": f"about {format_price(lab['hourly_price_usd'])} an hour while it runs",
+        "Latest run": f"{ran}, about {format_price(lab['latest_run_usd'])}",
+        "When stopped": f"{disk}, bills until `invoke down`",
+    }
+    for title, text in rows.items():
+        if text:
+            print(f"{title:<13} {text}")
+
+
+def _when_it_stops(lab: dict[str, Any]) -> str | None:
+    if lab["seconds_left"] is None:
+        return None
+    idle = lab["idle_limit_seconds"]
+    or_idle = f", or after {format_duration(idle)} idle" if idle else ""
+    return f"in {format_duration(lab['seconds_left'])}{or_idle}"

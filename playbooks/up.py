@@ -1,0 +1,156 @@
+"""invoke up: check the project, show the price, and find a zone with room."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from gpulab.errors import GpulabError, last_lines
+from gpulab.lab.api import Api
+from gpulab.lab.catalogue import CATALOGUE
+from gpulab.lab.failures import StockOut, explain, hinted_zones
+from gpulab.lab.google import Compute
+from gpulab.lab.outputs import Lab
+from gpulab.lab.preflight import check_project, regional_quota
+from gpulab.lab.project import Project
+from gpulab.lab.settings import Settings, region_of
+from gpulab.lab.stack import VM_TYPE, IncompleteLab, Stack, ensure_stack
+from gpulab.lab.wording import format_duration, format_price
+from gpulab.progress import confirm, console, say, stage
+from playbooks.doctor import checks_table, running
+from playbooks.shell import ensure_pulumi
+from playbooks.status import status
+
+ASK_ABOVE_USD = 20
+PROJECT_ID = r"([a-z0-9.-]+:)?[a-z][a-z0-9-]{4,28}[a-z0-9]"
+NAME_A_PROJECT = "Give its ID, which `gcloud projects list` shows: invoke up --project ID"
+
+
+def up(project: str | None, yes: bool) -> dict[str, Any]:
+    if project and not re.fullmatch(PROJECT_ID, project):
+        raise GpulabError(f"{project!r} is not a Google Cloud project's ID.", NAME_A_PROJECT)
+    stack = ensure_stack(ensure_pulumi(), say)
+    config = stack.config()
+    project_id = _remember_project(stack, config.get("gcp:project"), project)
+    settings = Settings.from_config(config)
+    lab = None
+    with suppress(IncompleteLab):
+        lab = stack.lab()
+
+    cloud = Project(Api(), project_id)
+    _require_health(cloud, settings, lab)
+    say(f"{settings.gpu_count} x {settings.gpu} on {settings.machine_type} in {settings.zone}.")
+    agree_to_cost(settings.hourly_price, settings.run_limit_seconds, yes)
+    if lab:
+        _prepare_existing_vm(stack, lab, settings, yes)
+    try:
+        _up_wherever_there_is_room(stack, cloud, settings)
+    except StockOut:
+        stack.set_config("zone", config.get("gpulab:zone"))
+        raise
+    return status()
+
+
+def agree_to_cost(hourly_price: float, seconds: int, yes: bool) -> None:
+    worst = hourly_price * seconds / 3600
+    cost = (
+        f"About {format_price(hourly_price)} an hour (us-central1, {CATALOGUE.prices_dated}), so "
+        f"{format_price(worst)} if it runs until Google stops it in {format_duration(seconds)}."
+    )
+    if worst > ASK_ABOVE_USD:
+        confirm(cost, "Go ahead?", yes)
+    else:
+        say(cost)
+
+
+def _remember_project(stack: Stack, current: str | None, typed: str | None) -> str:
+    if typed and typed != current:
+        if current and stack.resources():
+            raise GpulabError(
+                f"Stack {stack.name} has a lab in {current}.",
+                "Remove it with `invoke down`, or make another stack: pulumi stack init NAME",
+            )
+        stack.set_config("gcp:project", typed)
+    if not (project := typed or current):
+        raise GpulabError("The stack names no Google Cloud project.", NAME_A_PROJECT)
+    return project
+
+
+def _require_health(cloud: Project, settings: Settings, lab: Lab | None) -> None:
+    # Pulumi would enable it too, but quota cannot be read until it is.
+    if not cloud.has_compute():
+        with stage("Enabling the Compute API"):
+            cloud.enable_compute()
+    checks = check_project(cloud.name, settings, running(lab))
+    console.print(checks_table(checks))
+    if failures := [check for check in checks if check.state == "failed"]:
+        raise GpulabError(
+            f"The lab would not come up: {'; '.join(check.detail for check in failures)}.",
+            "\n".join(dict.fromkeys(check.fix for check in failures)),
+        )
+
+
+def _prepare_existing_vm(stack: Stack, lab: Lab, settings: Settings, yes: bool) -> None:
+    compute = Compute(lab)
+    if not (vm := compute.vm()):
+        return
+    with stage("Comparing the lab with its settings"):
+        is_replaced = stack.would_replace_vm()
+    if is_replaced:
+        situation = "These settings replace the VM. Its disk is lost, with any sessions on it."
+        confirm(situation, "Replace it?", yes)
+    elif not vm.is_up:
+        with stage("Starting the VM"):
+            compute.start(settings.run_limit_seconds)
+
+
+def _up_wherever_there_is_room(stack: Stack, cloud: Project, settings: Settings) -> None:
+    tried = [settings.zone]
+    hints: list[str] = []
+    while output := stack.apply("up", say):
+        evidence = last_lines(output.rpartition("Diagnostics:")[2].partition("\nResources:")[0], 12)
+        failure = explain(output, evidence) or GpulabError(
+            "Pulumi could not bring the lab up.",
+            "Fix the cause and run `invoke up` again, or remove what was made with `invoke down`.",
+            evidence,
+        )
+        if not isinstance(failure, StockOut):
+            raise failure
+        if VM_TYPE in stack.resources():  # moving it would lose its disk
+            raise GpulabError(failure.cause, failure.next_step, evidence)
+        hints = hinted_zones(output) + hints
+        zone = next(other_zones(cloud, settings, hints, tried), None)
+        if zone is None:
+            raise StockOut(
+                f"No {settings.machine_type} with {settings.gpu} is free in {', '.join(tried)}.",
+                "Try again later, or with another gpu, zone or spot setting. No VM was made; "
+                "`invoke down` removes the network.",
+            )
+        say(f"{tried[-1]} has no room. Trying {zone}.", "yellow")
+        # In the stack's own settings, so that every later command finds the lab where it is.
+        stack.set_config("zone", zone)
+        tried.append(zone)
+
+
+def other_zones(
+    cloud: Project, settings: Settings, hints: Sequence[str], tried: Sequence[str]
+) -> Iterator[str]:
+    """Google's hints, then the region's zones, then the catalogue's other regions with quota."""
+    known = settings.gpu_entry.zones
+    # A zone outside the catalogue was chosen for a reason, and a network may reach no further.
+    may_move = settings.zone in known and not settings.network
+    regions = {settings.region, *(map(region_of, known) if may_move else ())}
+    try:
+        offering = cloud.zones_with(settings.gpu_entry.accelerator)
+    except GpulabError:
+        offering = known
+    nearest_first = sorted(offering, key=lambda zone: region_of(zone) != settings.region)
+    for zone in dict.fromkeys([*hints, *nearest_first]):
+        if zone not in tried and region_of(zone) in regions:
+            there = settings.model_copy(update={"zone": zone})
+            if there.region == settings.region or _has_quota(cloud, there):
+                yield zone
+
+
+def _has_quota(cloud: Project, settings: Settings) -> bool:
+    return all(check.state != "failed" for check in regional_quota(cloud, settings))
