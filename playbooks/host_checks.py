@@ -18,7 +18,7 @@ def check(machine: Machine) -> list[Check]:
     if not machine.tools:
         fix = "The tracer and Nsight need CUDA 12: install driver 525 or newer."
         driver = Check("driver", "failed", driver.detail, fix)
-    return [driver, _counters(machine), *_mig(machine), *_tools(machine)]
+    return [driver, counters(machine), *_mig(machine), *_tools(machine)]
 
 
 def best_programs(machine: Machine) -> dict[str, str]:
@@ -38,7 +38,7 @@ def _kernel_fix(machine: Machine) -> str:
     return _run_setup(machine) if machine.survey.has_systemd else IN_A_CONTAINER
 
 
-def _counters(machine: Machine) -> Check:
+def counters(machine: Machine) -> Check:
     if machine.facts.counters_restricted is None:
         detail = "/proc/driver/nvidia/params does not say, as is usual in a sandbox"
         return Check("counters", "unknown", detail, "ERR_NVGPUCTRPERM from ncu means closed.")

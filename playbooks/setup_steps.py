@@ -249,7 +249,7 @@ def _reboot(layout: list[mig.Placement] | None) -> Step:
 
     return Step(
         "reboot",
-        "Reboot, for the driver to take up the change",
+        "Reboot, if the driver has a change to take up",
         is_done,
         apply,
         obstacle,

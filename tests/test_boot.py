@@ -1,61 +1,94 @@
-"""The boot script, with a folder for the VM's disk and stand-ins for driver and reboot."""
-
-import os
-import subprocess
-import sys
+"""A lab's boot script, run at every boot of a throw-away machine."""
 
 import pytest
 
+from gpulab.lab import boot_script, mig
 from gpulab.remote import boot
+from tests.support.machine import STARTUP_SCRIPT, STATE
+
+pytestmark = pytest.mark.linux
+pytest_plugins = ["tests.support.machine_fixtures"]
+
+LAYOUT = "2x1g.10gb,2g.20gb,3g.40gb"
+SLICES = [(14, 0), (19, 2), (19, 3), (9, 4)]
 
 
-class Vm:
-    def __init__(self, root):
-        self.root, self.commands = root, root / "commands"
-        (root / "bin").mkdir()
-        (root / "proc/driver/nvidia").mkdir(parents=True)
-        for name in ("update-initramfs", "systemctl"):
-            (root / "bin" / name).write_text(f'#!/bin/sh\necho {name} "$@" >> "{self.commands}"\n')
-            (root / "bin" / name).chmod(0o755)
-
-    def boots(self, driver_obeys=True):
-        """The driver loads first, with the options that are on disk by then."""
-        options = "".join(path.read_text() for path in self.root.glob("etc/modprobe.d/*.conf"))
-        opened = (
-            driver_obeys and "options nvidia NVreg_RestrictProfilingToAdminUsers=0\n" in options
-        )
-        (self.root / "proc/driver/nvidia/params").write_text(
-            f"RmProfilingAdminOnly: {int(not opened)}\n"
-        )
-        self.commands.write_text("")
-        env = os.environ | {"PATH": str(self.root / "bin")}
-        status = subprocess.run(
-            [sys.executable, "-IS", boot.__file__, self.root], env=env
-        ).returncode
-        return status, self.commands.read_text().splitlines()
+def startup(gpu, layout=None, count=1):
+    placements = mig.plan(gpu, count, layout) if layout else []
+    return {STARTUP_SCRIPT: boot_script.render(gpu, placements, idle_limit_seconds=0)}
 
 
-@pytest.fixture
-def vm(tmp_path):
-    return Vm(tmp_path)
+def edit_stack(machine, *settings):
+    machine.write(STARTUP_SCRIPT, startup(*settings)[STARTUP_SCRIPT])
+    machine.run("chmod", "+x", STARTUP_SCRIPT)
 
 
-def test_the_first_boot_sets_the_option_and_reboots_and_later_ones_do_nothing(vm):
-    assert vm.boots() == (0, ["update-initramfs -u -k all", "systemctl reboot"])
-    assert vm.boots() == (0, [])
-    assert vm.boots() == (0, [])
+def test_the_first_boot_opens_the_counters_with_one_reboot_and_a_lost_option_is_repaired(
+    make_machine,
+):
+    closed = {"/etc/modprobe.d/vendor.conf": "options nvidia NVreg_RestrictProfilingToAdminUsers=1"}
+    machine = make_machine("t4", files=startup("t4") | closed)
+    assert machine.counters_are_open()
+    assert len(machine.commands("reboot")) == 1
+
+    machine.reboot()
+    assert len(machine.commands("reboot")) == 2
+    assert machine.commands("initramfs") == ["update-initramfs -u -k all"]
+
+    machine.run("rm", str(boot.OPTION_FILE))
+    machine.reboot()
+    assert machine.counters_are_open()
 
 
-def test_a_driver_that_ignores_the_option_causes_no_reboot_loop(vm):
-    vm.boots(driver_obeys=False)
+@pytest.mark.parametrize(("card", "gpu"), [("a100", "a100-80gb"), ("h100", "h100")])
+def test_one_reboot_serves_option_and_mig_and_every_boot_restores_the_slices(
+    make_machine, card, gpu
+):
+    machine = make_machine(card, gpus=2, files=startup(gpu, LAYOUT, count=2))
+    assert machine.counters_are_open()
+    assert machine.slices() == [SLICES, SLICES]
+    assert len(machine.commands("reboot")) == 1
 
-    assert vm.boots(driver_obeys=False) == (1, [])
-    assert vm.boots(driver_obeys=False) == (1, [])
+    machine.reboot()
+    assert machine.slices() == [SLICES, SLICES]
+    assert len(machine.commands("reboot")) == 2
 
 
-def test_a_deleted_option_is_repaired(vm):
-    vm.boots()
-    vm.boots()
-    (vm.root / boot.OPTION_FILE).unlink()
+def test_an_option_that_is_overridden_causes_no_reboot_loop_and_does_not_cost_the_slices(
+    make_machine,
+):
+    closed = {"/etc/modprobe.d/zzz.conf": "options nvidia NVreg_RestrictProfilingToAdminUsers=1"}
+    machine = make_machine(files=startup("h100", LAYOUT) | closed)
+    machine.reboot()
 
-    assert vm.boots()[1][-1] == "systemctl reboot"
+    assert len(machine.commands("reboot")) == 2
+    assert "still closed after a reboot" in machine.read(f"{STATE}/console")
+    assert machine.slices() == [SLICES]
+
+
+def test_a_mig_mode_that_stays_pending_stops_with_a_reason_after_one_reboot(make_machine):
+    machine = make_machine("a100", files=startup("a100-80gb"))
+    machine.set_gpus(stuck=True)
+    edit_stack(machine, "a100-80gb", LAYOUT)
+
+    machine.reboot()
+    machine.reboot()
+
+    assert len(machine.commands("reboot")) == 1 + 2 + 1  # for the option, ours, and for the mode
+    assert "still pending after a reboot" in machine.read(f"{STATE}/console")
+    assert "Enabled" in machine.run("nvidia-smi", "--query-gpu=mig.mode.pending")
+
+
+def test_a_layout_removed_from_the_stack_leaves_a_whole_gpu(make_machine):
+    machine = make_machine("a100", files=startup("a100-80gb", LAYOUT))
+
+    edit_stack(machine, "a100-80gb")
+    machine.reboot()
+
+    assert machine.slices() == [None]
+
+
+def test_the_script_fits_in_a_metadata_value():
+    script = boot_script.render("b200", mig.plan("b200", 8, "7x1g.23gb"), 1800)
+
+    assert len(script.encode()) < 256 << 10

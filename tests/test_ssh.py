@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+import subprocess
 
 import pytest
 
@@ -10,6 +11,9 @@ from gpulab.errors import GpulabError
 from gpulab.hosts import ssh
 from gpulab.hosts.agent import Agent
 from gpulab.hosts.base import HostUnreachable
+from gpulab.hosts.local import LocalHost
+from gpulab.remote import main
+from tests import programs
 from tests.support import sshd
 from tests.support.sessions import invoke, result_of
 
@@ -50,6 +54,18 @@ def test_a_command_arrives_byte_for_byte_past_a_chatty_login_shell(server, tmp_p
 
     assert result_of(done)["host"] == server.target
     assert json.loads((tmp_path / "out/baseline/output.log").read_text()) == awkward
+
+
+def test_every_verb_loads_in_the_oldest_python_that_a_host_may_have():
+    python = programs.location("python3.9") / "bin/python"
+    agent = Agent(LocalHost())._path
+    load = (
+        "from gpulab.remote import main, watchdog; print(len([*map(main.function_of, main.VERBS)]))"
+    )
+
+    loaded = subprocess.check_output([python, "-Sc", load], env={"PYTHONPATH": agent}, cwd="/")
+
+    assert int(loaded) == len(main.VERBS)
 
 
 def test_an_unknown_host_key_is_refused(server):

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import select
-import shutil
 import signal
 import sys
 import termios
@@ -41,7 +40,7 @@ def attach(channel: paramiko.Channel, command: str | None) -> int:
 
 @contextlib.contextmanager
 def _as_terminal(channel: paramiko.Channel) -> Iterator[None]:
-    channel.get_pty(os.environ.get("TERM", "xterm"), *shutil.get_terminal_size())
+    channel.get_pty(os.environ.get("TERM", "xterm"), *os.get_terminal_size())
     resize = signal.signal(signal.SIGWINCH, lambda *_: channel.resize_pty(*os.get_terminal_size()))
     settings = termios.tcgetattr(sys.stdin)
     tty.setraw(sys.stdin, termios.TCSADRAIN)

@@ -14,7 +14,7 @@ from gpulab.remote.commands import ask
 
 AGENT = re.compile(r"(?P<home>.*)/agents/agent-\w+\.pyz")
 PASSIVE_VERBS = ("monitor",)
-COPIERS = ("scp", "sftp-server", "rsync")
+COPIER = re.compile(r"(^|/)(scp|sftp-server|rsync)$|@internal-sftp")
 # An idle notebook holds the GPU too, but uses less of a core than this.
 BUSY_CORE_SHARE = 0.02
 TICKS_A_SECOND = 100
@@ -33,10 +33,10 @@ class Snapshot:
 
 def snapshot() -> Snapshot:
     commands = dict(_command_lines())
-    copiers = [pid for pid, argv in commands.items() if Path(argv[0]).name in COPIERS]
+    copiers = [pid for pid, argv in commands.items() if COPIER.search(argv[0])]
     return Snapshot(
         taken=time.monotonic(),
-        agent_verbs={verb for _, verb in _agents()},
+        agent_verbs={verb for _, verb in agents()},
         passes=supervisors(),
         last_keystroke=_last_keystroke(),
         bytes_copied={pid: _bytes_moved(pid) for pid in copiers},
@@ -65,7 +65,7 @@ def between(before: Snapshot, now: Snapshot) -> str | None:
 
 def supervisors() -> list[int]:
     """The process IDs of the running passes' supervisors, whoever started them."""
-    homes = {home for home, _ in _agents()}
+    homes = {home for home, _ in agents()}
     patterns = ("sessions/*/.alive", "sessions/*/*/.alive")
     markers = [path for home in homes for pattern in patterns for path in home.glob(pattern)]
     return sorted({pid for pid in map(_holder, markers) if pid})
@@ -83,7 +83,7 @@ def _holder(marker: Path) -> int | None:
     return None
 
 
-def _agents() -> Iterator[tuple[Path, str]]:
+def agents() -> Iterator[tuple[Path, str]]:
     """The gpulab folder and the verb of each running agent. A supervisor is one of them."""
     for _, argv in _command_lines():
         for program, verb in zip(argv, argv[1:]):

@@ -7,7 +7,6 @@ functions on a live host. All of it runs as root.
 from __future__ import annotations
 
 import json
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -105,7 +104,6 @@ def write_option() -> None:
 def reboot() -> None:
     """Noted on disk first, so that the boot script does not add a reboot of its own."""
     _remember(REBOOTED_FOR, {"layout": wanted_layout()})
-    os.sync()
     services.systemctl("reboot")
 
 

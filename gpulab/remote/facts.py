@@ -69,6 +69,11 @@ def counters_restricted() -> bool | None:
     return value[1] != "0" if value else None
 
 
+def boot_id() -> str:
+    path = Path("/proc/sys/kernel/random/boot_id")
+    return path.read_text().strip() if path.exists() else ""
+
+
 def boot_phase() -> str | None:
     """None once the system is up, cloud-init and the boot script included."""
     state = ask("systemctl", "is-system-running")[1]

@@ -6,6 +6,7 @@ empty line every few seconds so that a silent host can be told from a busy one.
 
 from __future__ import annotations
 
+import importlib
 import json
 import sys
 import threading
@@ -14,56 +15,48 @@ from collections.abc import Callable
 from typing import Any
 
 from gpulab.errors import GpulabError
-from gpulab.remote import (
-    boot,
-    build,
-    environment,
-    facts,
-    files,
-    jupyter,
-    mig,
-    monitor,
-    packages,
-    proof,
-    runner,
-    sampling,
-    survey,
-)
 from gpulab.remote.commands import report
 
 HEARTBEAT_SECONDS = 3
 
-VERBS: dict[str, Callable[..., Any]] = {
-    "facts": facts.gather,
-    "await-boot": facts.await_boot,
-    "survey": survey.survey,
-    "boot-id": survey.boot_id,
-    "devices": mig.devices,
-    "monitor": monitor.sample,
-    "install-packages": packages.install,
-    "install-from-nvidia": packages.install_from_nvidia,
-    "install-nvtop": packages.install_nvtop,
-    "write-option": boot.write_option,
-    "choose-layout": boot.choose_layout,
-    "reboot": boot.reboot,
-    "allow-sampling": sampling.allow,
-    "build-tracer": proof.build_tracer,
-    "trace-one-kernel": proof.trace_one_kernel,
-    "note-proved": proof.note_proved,
-    "notebooks": jupyter.notebooks,
-    "jupyter": jupyter.serve,
-    "environment": environment.make,
-    "find-python": environment.find_python,
-    "build": build.build,
-    "store": files.store,
-    "pack": files.pack,
-    "remove": files.remove,
-    "leftovers": files.leftovers,
-    "start": runner.start,
-    "supervise": runner.supervise,
-    "follow": runner.follow,
-    "stop": runner.stop,
+# Named, not imported: Python compiles an archive's modules anew for every call.
+VERBS = {
+    "facts": "facts.gather",
+    "await-boot": "facts.await_boot",
+    "survey": "survey.survey",
+    "boot-id": "facts.boot_id",
+    "devices": "mig.devices",
+    "monitor": "monitor.sample",
+    "install-packages": "packages.install",
+    "install-from-nvidia": "packages.install_from_nvidia",
+    "install-nvtop": "packages.install_nvtop",
+    "write-option": "boot.write_option",
+    "choose-layout": "boot.choose_layout",
+    "reboot": "boot.reboot",
+    "allow-sampling": "sampling.allow",
+    "build-tracer": "proof.build_tracer",
+    "trace-one-kernel": "proof.trace_one_kernel",
+    "note-proved": "proof.note_proved",
+    "notebooks": "jupyter.notebooks",
+    "jupyter": "jupyter.serve",
+    "environment": "environment.make",
+    "find-python": "environment.find_python",
+    "build": "build.build",
+    "store": "files.store",
+    "pack": "files.pack",
+    "remove": "files.remove",
+    "leftovers": "files.leftovers",
+    "start": "runner.start",
+    "supervise": "runner.supervise",
+    "follow": "runner.follow",
+    "stop": "runner.stop",
 }
+
+
+def function_of(verb: str) -> Callable[..., Any]:
+    module, name = VERBS[verb].split(".")
+    function: Callable[..., Any] = getattr(importlib.import_module(f"gpulab.remote.{module}"), name)
+    return function
 
 
 def beat() -> None:
@@ -76,7 +69,7 @@ def main() -> None:
     threading.Thread(target=beat, daemon=True).start()
     answer: dict[str, Any]
     try:
-        answer = {"result": VERBS[sys.argv[1]](**json.load(sys.stdin))}
+        answer = {"result": function_of(sys.argv[1])(**json.load(sys.stdin))}
     except GpulabError as error:
         answer = {"error": vars(error)}
     except OSError as error:

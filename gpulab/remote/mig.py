@@ -164,7 +164,11 @@ def _places(gpu: int, wanted: Layout) -> str:
 
 
 def _destroy_slices(gpu: int) -> None:
-    """nvidia-smi fails when there is nothing to destroy."""
+    """nvidia-smi would destroy the idle ones and then fail. It also fails if there are none."""
+    users = ask("nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader", "-i", str(gpu))
+    pids = re.findall(r"^\d+$", users[1], re.MULTILINE)
+    if pids:
+        raise GpulabError(f"GPU {gpu} is in use by process {', '.join(pids)}.", ADVICE)
     failure = f"Could not remove the slices of GPU {gpu}."
     if _usable(gpu):
         run(_mig(gpu, "-dci"), failure, ADVICE)

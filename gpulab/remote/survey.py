@@ -26,8 +26,8 @@ def survey(tracer: str, driver: str) -> dict[str, Any]:
         "has_apt": shutil.which("apt-get") is not None,
         "has_systemd": Path("/run/systemd/system").is_dir(),
         "is_booting": facts.boot_phase() is not None,
-        "boot_id": boot_id(),
-        "passes_running": len(activity.supervisors()),
+        "boot_id": facts.boot_id(),
+        "passes_running": sum(verb == "supervise" for _, verb in activity.agents()),
         "option_written": _read(boot.OPTION_FILE) == boot.OPTION,
         "rebooted_before": boot.REBOOTED_FOR.exists(),
         "perf_event_paranoid": sampling.paranoia(),
@@ -36,10 +36,6 @@ def survey(tracer: str, driver: str) -> dict[str, Any]:
         "tracer_proved": proof.is_proved(tracer, driver),
         **_gpus(bool(driver)),
     }
-
-
-def boot_id() -> str:
-    return _read("/proc/sys/kernel/random/boot_id").strip()
 
 
 def _is_admin() -> bool:

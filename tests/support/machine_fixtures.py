@@ -1,0 +1,64 @@
+"""The `make_machine` fixture. A test module names this one in `pytest_plugins`."""
+
+import contextlib
+import os
+import subprocess
+
+import pytest
+
+from gpulab.project import project_root, read_sources
+from gpulab.remote import build, cache
+from tests import host_programs
+from tests.support import repository, sshd
+from tests.support.machine import PARTS, Machine
+
+
+def _standin_cuda():
+    native = project_root() / "native/tests/standin"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPULAB_HOME", str(host_programs.GPULAB_HOME))
+        includes = [f"-I{path}" for path in build.installed_headers() or build.wheel_headers()]
+
+    def compile_libraries(folder):
+        gxx = ["g++", "-std=c++17", "-fPIC", "-shared", "-pthread", *includes]
+        driver = [native / "driver.cpp", PARTS / "driver_api.cpp", "-o", "libcuda.so.1"]
+        cupti = [native / "cupti.cpp", "-o", "libcupti.so.13", "-L.", "-l:libcuda.so.1"]
+        for arguments in (driver, cupti):
+            subprocess.run([*gxx, *arguments, "-ldl"], cwd=folder, check=True)
+
+    return cache.cached("driver-api", read_sources("native/tests/standin", "*"), compile_libraries)
+
+
+@pytest.fixture(scope="session")
+def mirrors(sandbox):
+    if os.geteuid() or not host_programs.HAS_APT:
+        pytest.skip("the throw-away machine needs root on Debian or Ubuntu")
+    server = repository.serve(cache.cached("apt", [], repository.build))
+    yield f"http://127.0.0.1:{server.server_port}"
+    server.shutdown()
+
+
+@pytest.fixture
+def make_machine(tmp_path, mirrors, monkeypatch):
+    """Boots a machine that `--host machine.target` reaches."""
+    private, public = sshd.new_key()
+    (tmp_path / ".ssh").mkdir()
+    (tmp_path / ".ssh/id_ed25519").touch(0o600)
+    (tmp_path / ".ssh/id_ed25519").write_text(private)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+
+    with contextlib.ExitStack() as running:
+
+        def make(card="h100", gpus=1, sudo=True, mirror="usual", files=(), variables=()):
+            url, cuda = f"{mirrors}/{mirror}", _standin_cuda()
+            machine = Machine(
+                tmp_path, public, url, cuda, card, gpus, sudo, dict(files), dict(variables)
+            )
+            running.callback(machine.stop)
+            monkeypatch.setenv("GPULAB_NVIDIA_REPOSITORIES", url)
+            known = f"[127.0.0.1]:{machine.port} {machine.host_key}\n"
+            (tmp_path / ".ssh/known_hosts").write_text(known)
+            return machine.await_boot()
+
+        yield make

@@ -1,0 +1,85 @@
+"""invoke ssh and invoke jupyter, against a throw-away machine."""
+
+import json
+import os
+import pty
+import signal
+import socket
+import subprocess
+import termios
+import urllib.parse
+from pathlib import Path
+
+import pytest
+import requests
+
+from tests import host_programs
+from tests.support.machine import until
+from tests.support.sessions import INVOKE, failure_of, invoke
+
+pytestmark = pytest.mark.linux
+pytest_plugins = ["tests.support.machine_fixtures"]
+
+NO_GPU = {"/usr/local/sbin/nvidia-smi": "#!/bin/sh\n"}
+
+
+def test_ssh_passes_bytes_and_status_through_and_gives_a_terminal_back_as_it_was(make_machine):
+    machine = make_machine()
+    ssh, data = [*INVOKE, "ssh", "--host", machine.target], bytes(range(256)) * 4096
+
+    command = ["--command", "cat; echo oops >&2; exit 7"]
+    done = subprocess.run([*ssh, *command], input=data, capture_output=True)
+    assert (done.returncode, done.stdout == data) == (7, True)
+    assert done.stderr.endswith(b"oops\n")
+
+    keyboard, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (40, 132))
+    settings = termios.tcgetattr(terminal)
+    shell = subprocess.Popen(ssh, stdin=terminal, stdout=terminal)
+    until(lambda: termios.tcgetattr(terminal) != settings)
+    os.write(keyboard, b"stty size; exit 3\r")
+    assert shell.wait(60) == 3
+    assert termios.tcgetattr(terminal) == settings
+    assert b"40 132" in os.read(keyboard, 1 << 16)
+
+
+def test_jupyter_runs_the_notebook_behind_a_token_and_its_reports_come_back(make_machine):
+    machine = make_machine(files=NO_GPU)
+    with subprocess.Popen(
+        [*INVOKE, "jupyter", "--host", machine.target], stdout=subprocess.PIPE, text=True
+    ) as jupyter:
+        try:
+            address = urllib.parse.urlsplit(jupyter.stdout.readline().strip())
+            site, token = f"http://{address.netloc}", address.query
+            assert requests.get(f"{site}/api/contents").status_code == 403
+            assert "jupyterlab-nvidia-nsight" in requests.get(address.geturl()).text
+            report = {"type": "file", "format": "text", "content": "a report"}
+            assert requests.put(f"{site}/api/contents/one.nsys-rep?{token}", json=report).ok
+
+            (pid,) = machine.run("pgrep", "-f", "m jupyterlab").split()
+            python, *flags = machine.read(f"/proc/{pid}/cmdline").split("\0")
+            assert token.removeprefix("token=") not in " ".join(flags)
+            port = next(int(flag[7:]) for flag in flags if flag.startswith("--port="))
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(("127.0.0.2", port))
+
+            variables = machine.read(f"/proc/{pid}/environ").strip("\0").split("\0")
+            notebook = f"{host_programs.GPULAB_HOME}/notebooks/flan_t5.ipynb"
+            execute = ["-m", "jupyter", "execute", "--inplace", notebook]
+            machine.run("env", *variables, python, *execute)
+        finally:
+            jupyter.send_signal(signal.SIGINT)
+
+    assert jupyter.returncode == 0
+    (fetched,) = Path("notebooks").iterdir()
+    assert (fetched / "one.nsys-rep").read_text() == "a report"
+    cells = json.loads((fetched / "flan_t5.ipynb").read_text())["cells"]
+    assert "flan-t5-small on cpu: median" in json.dumps([cell.get("outputs") for cell in cells])
+    until(lambda: not machine.run("pgrep", "-f", "m jupyterlab", check=False))
+
+
+def test_a_port_that_is_taken_is_refused_before_anything_is_installed():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = invoke("jupyter", "--host", "local", "--port", taken.getsockname()[1])
+
+    assert "is not free" in failure_of(done)
