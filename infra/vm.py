@@ -10,9 +10,14 @@ from gpulab.lab.settings import Settings
 from gpulab.lab.wording import format_duration
 
 SSH_USER = "gpulab"
-# A difference in either would replace the VM, and its disk with it. Local SSDs attach themselves.
-# The run limit is set through Google's API, by `invoke extend` and whenever a task starts the VM.
-CHANGED_ELSEWHERE = ["scratchDisks", "scheduling.maxRunDuration"]
+# These drift, and the provider would answer by replacing the VM and its disk. They are ignored
+# whole, because Pulumi carries an ignored inner value over into a replacement. The settings behind
+# them are in the VM's description instead, and a change to that does replace it.
+IGNORED = [
+    "bootDisk",  # the provider cannot match an image to a family with "-amd64" inside its name
+    "scheduling",  # tasks set the run limit through Google's API whenever they start the VM
+    "scratchDisks",  # local SSDs attach themselves
+]
 
 
 class VmLab(pulumi.ComponentResource):
@@ -36,6 +41,7 @@ class VmLab(pulumi.ComponentResource):
         public_address = gcp.compute.InstanceNetworkInterfaceAccessConfigArgs()
         self.instance = gcp.compute.Instance(
             name,
+            description=_description(settings),
             zone=settings.zone,
             machine_type=settings.machine_type,
             guest_accelerators=[attached] if gpu.attached else None,
@@ -66,13 +72,18 @@ class VmLab(pulumi.ComponentResource):
                 depends_on=[network],
                 # Most projects have quota for one GPU, so the old VM must go first.
                 delete_before_replace=True,
-                # Google cannot change a built-in GPU in place, though the provider would try.
-                replace_on_changes=[] if gpu.attached else ["machineType"],
-                ignore_changes=CHANGED_ELSEWHERE,
+                replace_on_changes=["description"],
+                ignore_changes=IGNORED,
             ),
         )
         self.instance.scheduling.apply(lambda actual: _warn_of_other_limit(actual, settings))
         self.register_outputs({"instance": self.instance.name})
+
+
+def _description(settings: Settings) -> str:
+    terms = "spot" if settings.spot else "on demand"
+    disk = f"{settings.disk_gb} GB of {settings.disk_type} from {settings.image}"
+    return f"{settings.gpu_count} x {settings.gpu}, {terms}, {disk}"
 
 
 def _scheduling(settings: Settings) -> gcp.compute.InstanceSchedulingArgs:

@@ -79,8 +79,8 @@ def _remember_project(stack: Stack, current: str | None, typed: str | None) -> s
 def _require_health(cloud: Project, settings: Settings, lab: Lab | None) -> None:
     # Pulumi would enable it too, but quota cannot be read until it is.
     if not cloud.has_compute():
-        with stage("Enabling the Compute API"):
-            cloud.enable_compute()
+        with stage("Enabling the Compute and Resource Manager APIs"):
+            cloud.enable_apis()
     checks = check_project(cloud.name, settings, running(lab))
     console.print(checks_table(checks))
     if failures := [check for check in checks if check.state == "failed"]:

@@ -1,10 +1,33 @@
 import pytest
 
-from tests.support.user import User
+from gpulab.lab.api import ENDPOINTS
+from tests.support import discovery
+from tests.support.cloud import Cloud
+from tests.support.google_api import SERVICES
+from tests.support.user import PROJECT, User
+
+
+def close_and_check_requests(cloud):
+    """The stand-in could agree with a mistake of ours; Google's documents would not."""
+    cloud.close()
+    for service, verb, path, query, body in cloud.requests:
+        url = ENDPOINTS[service] + path
+        assert discovery.request_faults(SERVICES[service], verb, url, query, body) == []
 
 
 @pytest.fixture
 def user(tmp_path, sandbox):
     user = User(tmp_path, sandbox)
     yield user
-    user.cloud.close()
+    close_and_check_requests(user.cloud)
+
+
+@pytest.fixture
+def cloud(tmp_path, sandbox, monkeypatch):
+    """A stand-in cloud that this process talks to."""
+    cloud = Cloud(tmp_path / "cloud", PROJECT, sandbox)
+    cloud.api_enabled = True
+    for name, value in cloud.variables.items():
+        monkeypatch.setenv(name, value)
+    yield cloud
+    close_and_check_requests(cloud)

@@ -8,9 +8,12 @@ from hypothesis import strategies as st
 from gpulab.errors import GpulabError
 from gpulab.lab.catalogue import CATALOGUE
 from gpulab.lab.settings import Settings
+from gpulab.lab.wording import format_duration
 from gpulab.project import project_root
 from gpulab.remote.facts import parse_gpus
 from gpulab.units import parse_duration
+
+EAST_SUBNET = "projects/host/regions/us-east4/subnetworks/gpus"
 
 
 def settings(**config):
@@ -19,8 +22,9 @@ def settings(**config):
 
 def test_pulumi_yaml_declares_the_same_defaults_as_the_model():
     declared = yaml.safe_load((project_root() / "Pulumi.yaml").read_text())["config"]
+    chosen = settings(**{key: str(value["default"]) for key, value in declared.items()})
 
-    assert settings(**{key: str(value["default"]) for key, value in declared.items()}) == settings()
+    assert chosen.model_dump() == settings().model_dump()
 
 
 @pytest.mark.parametrize("gpu", CATALOGUE.gpus)
@@ -36,6 +40,81 @@ def test_the_providers_zone_is_used_unless_ours_is_set():
 
     assert Settings.from_config(config).region == "us-west1"
     assert Settings.from_config(config | {"gpulab:zone": "us-east4-a"}).zone == "us-east4-a"
+
+
+def test_a_region_picks_the_zone_and_is_never_ignored():
+    assert Settings.from_config({"gcp:region": "us-west1"}).zone == "us-west1-a"
+    assert settings(gpu="l4", network="n", subnet=EAST_SUBNET).zone == "us-east4-a"
+    with pytest.raises(GpulabError, match="no zone of europe-west4"):
+        Settings.from_config({"gcp:region": "europe-west4"})
+
+
+@pytest.mark.parametrize(
+    ("config", "gpu", "count", "machine"),
+    [
+        ({"gpu": "A100"}, "a100-40gb", 1, "a2-highgpu-1g"),
+        ({"gpu": "NVIDIA A100-SXM4-80GB", "gpuCount": "4"}, "a100-80gb", 4, "a2-ultragpu-4g"),
+        ({"gpu": "nvidia-tesla-t4", "gpuCount": "2"}, "t4", 2, "n1-highmem-4"),
+        ({"machineType": "N1-standard-8", "gpuCount": "4"}, "t4", 4, "n1-standard-8"),
+        ({"gpu": " L4 ", "machineType": "g2-standard-48"}, "l4", 4, "g2-standard-48"),
+        ({"gpu": "H100 80GB", "gpuCount": "8", "spot": "False"}, "h100", 8, "a3-highgpu-8g"),
+        ({"gpu": "nvidia-h200-141gb"}, "h200", 8, "a3-ultragpu-8g"),
+    ],
+)
+def test_the_machine_follows_from_what_people_type(config, gpu, count, machine):
+    chosen = settings(**config)
+
+    assert (chosen.gpu, chosen.gpu_count, chosen.machine_type) == (gpu, count, machine)
+
+
+def test_each_attached_gpu_and_the_disk_add_to_the_price():
+    def price(**more):
+        return settings(machineType="n1-standard-8", spot="false", **more).hourly_price
+
+    assert price(gpuCount="4") - price() == pytest.approx(3 * 0.35, abs=0.011)
+    assert price(diskGb="7428 GB") - price() == pytest.approx(1, abs=0.011)
+
+
+def test_the_image_follows_the_driver_unless_it_is_named():
+    link = "https://www.googleapis.com/compute/v1/projects/mine/global/images/tuned"
+
+    assert settings(driver="595").image.endswith("-with-nvidia-595")
+    assert settings(image=link).image == "projects/mine/global/images/tuned"
+
+
+@pytest.mark.parametrize(("typed", "seconds"), [("1 hour", 3600), ("Off", 0), ("false", 0)])
+def test_the_idle_limit_can_be_turned_off(typed, seconds):
+    assert settings(idleLimit=typed).idle_limit_seconds == seconds
+
+
+@pytest.mark.parametrize("typed", ['{"team": "ml", "year": 2026}', "team = ml, year=2026"])
+def test_labels_are_a_map_or_text(typed):
+    assert settings(labels=typed).labels == {"team": "ml", "year": "2026"}
+
+
+def test_a_subnet_is_looked_for_in_its_networks_project():
+    shared = settings(network="projects/host/global/networks/shared", subnet="gpus")
+
+    assert shared.subnet_path("mine") == "projects/host/regions/us-central1/subnetworks/gpus"
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from([field.alias for field in Settings.model_fields.values()]),
+        st.text('aght1480 ,=/.-[]{}":', max_size=8) | st.sampled_from(["a100", "true", "2", "4h"]),
+        max_size=3,
+    )
+)
+def test_any_settings_give_a_priced_lab_or_a_clear_refusal(config):
+    with contextlib.suppress(GpulabError):
+        assert settings(**config).hourly_price > 0.2
+
+
+@given(st.integers(0, 200 * 86400))
+def test_a_printed_duration_reads_back_to_within_its_last_unit(seconds):
+    lost = seconds - parse_duration(format_duration(seconds))
+
+    assert 0 <= lost < (1 if seconds < 3600 else 60 if seconds < 86400 else 3600)
 
 
 @pytest.mark.parametrize("typed", ['["192.0.2.1", "10.0.0.0/8"]', "192.0.2.1, 10.0.0.0/8"])
@@ -55,6 +134,29 @@ def test_ssh_ranges_are_a_list_or_text(typed):
         ({"runLimit": "5s"}, "30s to 120d"),
         ({"runLimit": "4"}, "a number and a unit"),
         ({"sshRanges": "anywhere"}, "sshRanges"),
+        ({"project": "mine"}, "gcp:project"),
+        ({"gpu": "a100", "gpuCount": "3"}, "pulumi config set gpuCount 4"),
+        ({"gpu": "h200", "gpuCount": "1"}, "pulumi config set gpuCount 8"),
+        ({"gpuCount": "0"}, "gpuCount"),
+        ({"gpu": "h100", "gpuCount": "1", "spot": "false"}, "only a3-highgpu-8g"),
+        ({"gpu": "l4", "machineType": "g2-standard-8", "gpuCount": "2"}, "g2-standard-24"),
+        ({"machineType": "g2-standard-8"}, "pulumi config set gpu l4"),
+        ({"gpu": "l4", "diskType": "pd-standard"}, "pd-balanced"),
+        ({"gpu": "b200", "diskType": "pd-balanced"}, "Did you mean hyperdisk-balanced?"),
+        ({"driver": "585"}, "580, 595"),
+        ({"driver": "595", "image": "mine"}, "pulumi config rm driver"),
+        ({"idleLimit": "30"}, "idleLimit cannot be '30'"),
+        ({"idleLimit": "10s"}, "5m or more"),
+        ({"mig": "1g.10gb"}, "t4 has no MIG"),
+        ({"gpu": "a100-80gb", "mig": "3x3g.40gb"}, "3g.40gb"),
+        ({"gpu": "a100", "migFile": "missing.yaml", "migName": "x"}, "missing.yaml"),
+        ({"gpu": "a100", "migName": "all-balanced"}, "migFile"),
+        ({"iap": "true", "sshRanges": "192.0.2.1"}, "no public address"),
+        ({"subnet": "research"}, "pulumi config set network"),
+        ({"network": "My Network"}, "projects/PROJECT/global/networks/NAME"),
+        ({"network": "n", "subnet": EAST_SUBNET, "zone": "us-west1-a"}, "in us-east4"),
+        ({"labels": "Team=ml"}, "lower-case"),
+        ({"labels": '{"team": {"a": 1}}'}, "lower-case"),
     ],
 )
 def test_bad_settings_are_refused_by_name(config, naming):

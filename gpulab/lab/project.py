@@ -7,6 +7,8 @@ from gpulab.errors import GpulabError
 from gpulab.lab.api import Api, Json
 from gpulab.lab.failures import ApiDisabled
 
+# With a service account's key, the provider cannot enable an API without the second of these.
+APIS = ["compute.googleapis.com", "cloudresourcemanager.googleapis.com"]
 ENABLE_SECONDS = 300
 
 
@@ -40,7 +42,7 @@ class Project:
 
     def zones_with(self, accelerator: str) -> list[str]:
         zones: list[str] = []
-        query = {"filter": f'name = "{accelerator}"'}
+        query = {"filter": f"name={accelerator}"}
         while True:
             page = self.get("aggregated/acceleratorTypes", **query) or {}
             zones += [
@@ -62,8 +64,8 @@ class Project:
             return False
         return True
 
-    def enable_compute(self) -> None:
-        self.api.post("service_usage", f"{self._path}/services/compute.googleapis.com:enable", {})
+    def enable_apis(self) -> None:
+        self.api.post("service_usage", f"{self._path}/services:batchEnable", {"serviceIds": APIS})
         # The API starts to answer some time after the operation ends, so that is what we await.
         deadline = time.monotonic() + ENABLE_SECONDS
         while not self.has_compute() and time.monotonic() < deadline:

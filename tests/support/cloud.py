@@ -78,6 +78,8 @@ class Cloud:
             user, key = inputs["metadata"].get("ssh-keys", f"{sshd.USER}:").split(":")
             assert user == sshd.USER
             self.vm = sshd.Sshd(self.folder / inputs["name"], key, self.vm_variables, self.ssh_port)
+            if disk := outputs.get("bootDisk", {}).get("initializeParams"):
+                disk["image"] = disk["image"].replace("/family/", "/") + "-v20261118"
             self.created = datetime.now(UTC)
             self.boot()
         return outputs
@@ -101,6 +103,11 @@ class Cloud:
             self.vm.stop()
         if kind == SERVICE and outputs.get("disableOnDestroy", True):
             self.api_enabled = False
+
+    def tunnel(self, project, zone, instance):
+        """Where IAP leads."""
+        assert (project, zone) == (self.project, self.resources[INSTANCE, instance]["zone"])
+        return self.address, self.ssh_port
 
     def find_room(self, zone):
         self.attempts.append(zone)

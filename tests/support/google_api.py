@@ -1,4 +1,4 @@
-"""The stand-in cloud's REST APIs. test_google_schemas.py holds them to Google's own documents."""
+"""The stand-in cloud's REST APIs. tests/conftest.py holds every request to Google's documents."""
 
 import re
 from typing import NamedTuple
@@ -159,7 +159,9 @@ def quotas(cloud, request, region):
 @route("GET", r"projects/[^/]+/aggregated/acceleratorTypes")
 def accelerator_types(cloud, request):
     """In two pages; the second has a zone that the catalogue does not list."""
-    (gpu,) = [g for g in CATALOGUE.gpus.values() if f'"{g.accelerator}"' in request.query["filter"]]
+    (gpu,) = [
+        g for g in CATALOGUE.gpus.values() if f"name={g.accelerator}" == request.query["filter"]
+    ]
     offered = {"acceleratorTypes": [{"name": gpu.accelerator}]}
     if "pageToken" in request.query:
         zones = {"zones/europe-west4-a": offered, "zones/europe-west4-b": offered}
@@ -194,11 +196,11 @@ def billing(cloud, request):
     return {"projectId": cloud.project} | ({"billingEnabled": True} if cloud.billing else {})
 
 
-@route("POST", r"projects/[^/]+/services/compute.googleapis.com:enable", "service_usage")
+@route("POST", r"projects/[^/]+/services:batchEnable", "service_usage")
 def enable(cloud, request):
     if cloud.billing is False:
         raise Refusal(400, "UREQ_PROJECT_BILLING_NOT_FOUND", "Billing must be enabled.")
-    cloud.api_enabled = True
+    cloud.api_enabled = "compute.googleapis.com" in request.body["serviceIds"]
     return {"name": "operations/1"}
 
 

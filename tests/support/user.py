@@ -60,6 +60,14 @@ class User:
         assert done.returncode == 0, done.stdout + done.stderr
         return done
 
+    def has_gcloud(self):
+        """One whose only command is an IAP tunnel to the stand-in VM."""
+        gcloud = self.home.parent / "bin/gcloud"
+        gcloud.write_text(
+            f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m tests.support.iap_tunnel "$@"\n'
+        )
+        gcloud.chmod(0o755)
+
     def makes_a_stack(self):
         self.types(LOG_IN)
         self.types("pulumi stack init dev")

@@ -1,0 +1,52 @@
+"""Prints what the Pulumi program declares for each stack file given, as Pulumi's SDK sends it."""
+
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import pulumi
+import yaml
+
+from gpulab.project import project_root
+
+PROJECT = "my-project"
+IDS = {"Network": "global/networks", "Subnetwork": "regions/us-central1/subnetworks"}
+
+
+class Recorder(pulumi.runtime.Mocks):
+    def __init__(self):
+        self.stack, self.declared, self.ignored = None, [], {}
+
+    def new_resource(self, args):
+        if args.typ.startswith("tls:"):
+            return "key", {"publicKeyOpenssh": "ssh-ed25519 AAAA", "privateKeyOpenssh": "private"}
+        name, kind = f"{args.name}-{self.stack}", args.typ.rpartition(":")[2]
+        if args.typ.startswith("gcp:"):
+            declared = {"stack": self.stack, "kind": kind, "name": name, "inputs": args.inputs}
+            self.declared.append(declared | {"ignored": self.ignored[args.typ] or []})
+        return f"projects/{PROJECT}/{IDS.get(kind)}/{name}", args.inputs | {"name": name}
+
+    def call(self, args):
+        raise AssertionError(f"the program asks the cloud for {args.token}")
+
+    def note_options(self, args):
+        self.ignored[args.type_] = args.opts.ignore_changes
+
+
+@pulumi.runtime.test
+def run_program():
+    runpy.run_path(str(project_root() / "infra/__main__.py"))
+
+
+if __name__ == "__main__":
+    recorder = Recorder()
+    pulumi.runtime.set_mocks(recorder, project="gpulab", stack="dev", preview=False)
+    pulumi.runtime.register_stack_transformation(recorder.note_options)
+    for file in map(Path, sys.argv[1:]):
+        config = yaml.safe_load(file.read_text())["config"] | {"gcp:project": PROJECT}
+        texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in config.items()}
+        recorder.stack, os.environ["PULUMI_CONFIG"] = file.stem, json.dumps(texts)
+        run_program()
+    print(json.dumps(recorder.declared))

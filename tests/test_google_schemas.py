@@ -1,0 +1,155 @@
+"""Every example stack, through Google's real provider and against Google's API documents."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from gpulab.lab.catalogue import CATALOGUE
+from gpulab.project import project_root
+from tests.support import discovery
+from tests.support.tofu import Tofu
+
+pytestmark = pytest.mark.linux
+
+EXAMPLES = sorted((project_root() / "examples/labs").glob("*.yaml"))
+
+
+@pytest.fixture(scope="module")
+def declared(sandbox):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.support.declared", *EXAMPLES],
+        env=os.environ | {"PYTHONPATH": str(project_root() / "infra")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def compute(declared):
+    """Every VM, and one network of each shape."""
+    shapes = ("l4-on-demand", "private", "existing-network")
+    return [
+        each
+        for each in declared
+        if each["kind"] == "Instance" or (each["kind"] != "Service" and each["stack"] in shapes)
+    ]
+
+
+@pytest.fixture(scope="module")
+def tofu(tmp_path_factory, compute):
+    """With the examples' Compute resources created."""
+    tofu = Tofu(tmp_path_factory.mktemp("tofu"))
+    tofu.write(compute)
+    for step in (["init"], ["apply", "-auto-approve", "-parallelism=50"]):
+        done = tofu.run(*step)
+        assert done.returncode == 0, done.stderr
+    yield tofu
+    tofu.close()
+
+
+def sent(tofu, collection):
+    """The bodies that the provider sent, by example."""
+    bodies = [body for _, url, _, body in tofu.writes if url.endswith(f"/{collection}")]
+    return {body["name"].removeprefix("gpulab-").removeprefix("ssh-"): body for body in bodies}
+
+
+def test_the_providers_schema_accepts_every_resource_and_no_planted_mistake(tofu, declared):
+    planted = copy.deepcopy(next(each for each in declared if each["kind"] == "Instance"))
+    planted["name"], planted["inputs"]["networkInterfaces"][0]["nicType"] = "planted", "FAST"
+    tofu.write([*declared, planted])
+
+    (fault,) = json.loads(tofu.run("validate", "-json").stdout)["diagnostics"]
+
+    assert fault["address"] == "google_compute_instance.planted"
+
+
+def test_what_the_provider_sends_is_what_google_documents(tofu):
+    assert sent(tofu, "instances").keys() == {example.stem for example in EXAMPLES}
+    for write in tofu.writes:
+        assert discovery.request_faults("compute.v1", *write) == []
+
+    verb, url, query, body = next(write for write in tofu.writes if "scheduling" in write[3])
+    planted = body | {"scheduling": {"provisioningModel": "CHEAP"}, "colour": "red"}
+    assert len(discovery.request_faults("compute.v1", verb, url, query, planted)) == 2
+
+
+def test_no_gpu_machine_migrates_or_runs_without_a_limit(tofu):
+    instances = sent(tofu, "instances").values()
+    machines = {vm["machineType"].rpartition("/")[2] for vm in instances}
+    assert all(machines & gpu.machines.keys() for gpu in CATALOGUE.gpus.values())
+    assert {vm["scheduling"]["provisioningModel"] for vm in instances} == {"SPOT", "STANDARD"}
+    for vm in instances:
+        assert vm["scheduling"]["onHostMaintenance"] == "TERMINATE"
+        assert vm["scheduling"]["instanceTerminationAction"] == "STOP"
+        assert int(vm["scheduling"]["maxRunDuration"]["seconds"]) <= 8 * 3600
+
+
+def test_a_second_up_keeps_the_vm_despite_an_extension_its_image_and_its_ssds(tofu, compute):
+    for path, vm in tofu.stored.items():
+        if "/instances/" in path:
+            vm["scheduling"]["maxRunDuration"]["seconds"] = "99999"
+            if "onInstanceStopAction" in vm["scheduling"]:
+                vm["disks"].append({"type": "SCRATCH", "interface": "NVME", "diskSizeGb": "375"})
+    # Each of these loses one protection, to show that it is needed.
+    unprotected = {
+        "t4-spot": "scheduling",
+        "h100-spot": "scratchDisks",
+        "private": "bootDisk",
+    }
+    tofu.write(
+        each | {"ignored": {*each["ignored"]} - {unprotected.get(each["stack"])}}
+        for each in compute
+        if each["kind"] == "Instance"
+    )
+
+    replaced = {address for address, action in tofu.planned().items() if action == "replace"}
+
+    assert replaced == {f"google_compute_instance.gpulab-{stack}" for stack in unprotected}
+
+
+def test_a_private_lab_has_no_address_no_key_and_a_way_out(tofu, declared):
+    vm = sent(tofu, "instances")["private"]
+    metadata = {item["key"]: item["value"] for item in vm["metadata"]["items"]}
+    apis = {each["inputs"].get("service") for each in declared if each["stack"] == "private"}
+
+    assert not vm["networkInterfaces"][0].get("accessConfigs")
+    assert (metadata["enable-oslogin"], metadata.get("ssh-keys")) == ("TRUE", None)
+    assert vm["labels"].items() >= {"team": "inference", "cost-centre": "4711"}.items()
+    assert sent(tofu, "firewalls")["private"]["sourceRanges"] == ["35.235.240.0/20"]
+    assert tofu.stored["projects/my-project/regions/us-central1/routers/gpulab-private"]["nats"]
+    assert apis >= {"iap.googleapis.com", "oslogin.googleapis.com"}
+
+
+def test_in_an_existing_network_only_the_lab_is_opened(tofu):
+    vm, rule = (sent(tofu, kind)["existing-network"] for kind in ("instances", "firewalls"))
+
+    assert "existing-network" not in sent(tofu, "networks")
+    assert vm["networkInterfaces"][0]["subnetwork"].endswith("us-central1/subnetworks/research")
+    assert rule["targetTags"] == vm["tags"]["items"] != []
+    assert vm["guestAccelerators"][0]["acceleratorCount"] == 2
+
+
+def test_the_boot_script_gets_the_layout_and_the_idle_limit(declared):
+    scripts = {
+        each["stack"]: each["inputs"]["metadata"]["startup-script"]
+        for each in declared
+        if each["kind"] == "Instance"
+    }
+
+    assert "{'gpu': 1, 'profile': '3g.20gb'" in scripts["a100-mig-parted"]
+    assert "'idle_limit_seconds': 1800" in scripts["t4-spot"]
+    assert "'idle_limit_seconds': 900" in scripts["b200-node"]
+    assert max(len(script.encode()) for script in scripts.values()) < 256 * 1024  # Google's limit
+
+
+def test_the_catalogues_quota_names_are_googles():
+    metrics = discovery.document("compute.v1")["schemas"]["Quota"]["properties"]["metric"]["enum"]
+    listed = {name for name, gpu in CATALOGUE.gpus.items() if f"PREEMPTIBLE_{gpu.quota}" in metrics}
+
+    assert listed >= CATALOGUE.gpus.keys() - {"h200", "b200"}

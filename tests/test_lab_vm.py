@@ -1,0 +1,174 @@
+"""Starting, stopping and reaching a lab's VM: Google's API is a stand-in, and SSH is real."""
+
+import io
+import time
+from datetime import timedelta
+
+import pytest
+
+from gpulab.errors import GpulabError
+from gpulab.hosts.base import HostUnreachable
+from gpulab.lab import google
+from gpulab.lab.google import Compute
+from gpulab.lab.outputs import Lab
+from playbooks import connect as connecting
+from playbooks.status import describe, print_status
+from playbooks.up import agree_to_cost
+from tests.support import sshd
+from tests.support.google_api import INSTANCE, over_quota, stock_out
+
+pytestmark = pytest.mark.linux
+
+ZONE = "us-central1-a"
+
+
+@pytest.fixture
+def cloud(user, monkeypatch):
+    """The user's, with this process in the user's shoes."""
+    for name, value in user.env.items():
+        monkeypatch.setenv(name, value)
+    for module in (google, connecting):
+        monkeypatch.setattr(module, "POLL_SECONDS", 0.01)
+    user.cloud.api_enabled = True
+    return user.cloud
+
+
+@pytest.fixture
+def make_lab(cloud, monkeypatch):
+    def make(iap=False, os_login=False):
+        private, public = sshd.new_key()
+        login = {"enable-oslogin": "TRUE"} if os_login else {"ssh-keys": f"{sshd.USER}:{public}"}
+        vm = {
+            "name": "gpulab-1",
+            "zone": ZONE,
+            "machineType": "a2-ultragpu-1g",
+            "metadata": login | {"enable-guest-attributes": "TRUE"},
+            "networkInterfaces": [{} if iap else {"accessConfigs": [{}]}],
+            "scheduling": {"provisioningModel": "SPOT", "maxRunDuration": {"seconds": 7200}},
+        }
+        cloud.create(INSTANCE, vm)
+        lab = Lab(
+            formatVersion=1,
+            kind="vm",
+            project=cloud.project,
+            zone=ZONE,
+            instance=vm["name"],
+            sshUser="unused" if os_login else sshd.USER,
+            sshPrivateKey=private,
+            gpu="a100-80gb",
+            machineType=vm["machineType"],
+            spot=True,
+            runLimitSeconds=7200,
+            hourlyPriceUsd=3.0,
+            diskMonthlyUsd=12.8,
+            iap=iap,
+            osLogin=os_login,
+        )
+        monkeypatch.setattr(connecting, "selected_lab", lambda: ("dev", lab))
+        return lab
+
+    return make
+
+
+def reach(start=False):
+    with connecting.connect(None, start) as target:
+        return target.facts.home
+
+
+def test_a_stopping_lab_is_waited_out_and_started_with_its_own_limit(cloud, make_lab):
+    make_lab()
+    old_address, scheduling = cloud.address, cloud.only(INSTANCE)["scheduling"]
+    scheduling["maxRunDuration"] = {"seconds": 99999}  # left by an extension
+    cloud.preempt()
+    with pytest.raises(HostUnreachable, match="is stopped"):
+        reach()
+    cloud.next_statuses = ["STOPPING"] * 3
+
+    assert reach(start=True).startswith(str(cloud.vm.home))
+    assert cloud.address != old_address
+    assert cloud.only(INSTANCE)["scheduling"] == scheduling | {"maxRunDuration": {"seconds": 7200}}
+
+
+@pytest.mark.parametrize(
+    ("refusal", "expected"),
+    [
+        (stock_out(ZONE), "Its disk is safe"),
+        (stock_out(ZONE, "us-central1-c"), "Its disk is safe"),
+        (over_quota("GPUS_ALL_REGIONS", "globally"), "filter by GPUS_ALL_REGIONS"),
+    ],
+)
+def test_a_refused_start_is_explained_and_not_repeated(cloud, make_lab, refusal, expected):
+    make_lab()
+    cloud.preempt()
+    cloud.refusals[ZONE], cloud.attempts = refusal, []
+
+    with pytest.raises(GpulabError, match=expected):
+        reach(start=True)
+    assert cloud.attempts == [ZONE]
+
+
+def test_a_preemption_that_google_reports_late_is_told_from_a_dropped_connection(cloud, make_lab):
+    lab = make_lab()
+    assert not connecting.was_stopped(lab)
+
+    cloud.preempt()
+    cloud.next_statuses = ["RUNNING"] * 5
+    assert connecting.was_stopped(lab)
+
+
+def test_a_running_lab_that_never_answers_is_unreachable_not_stopped(cloud, make_lab, monkeypatch):
+    lab = make_lab()
+    cloud.started -= timedelta(hours=1)
+    cloud.vm.stop()
+    monkeypatch.setattr(connecting, "PREEMPTION_SHOWS_SECONDS", 0.2)
+
+    assert not connecting.was_stopped(lab)
+    with pytest.raises(HostUnreachable, match="running, and billing"):
+        reach(start=True)
+
+
+def test_a_private_lab_is_reached_through_iap_with_an_expiring_key(user, cloud, make_lab):
+    lab = make_lab(iap=True, os_login=True)
+    with pytest.raises(GpulabError, match="needs gcloud"):
+        reach()
+    user.has_gcloud()
+
+    assert reach().startswith(str(cloud.vm.home))
+    assert Compute(lab).vm().address is None
+    key = next(request.body for request in cloud.requests if request.service == "os_login")
+    assert 0 < int(key["expirationTimeUsec"]) / 1e6 - time.time() <= 3600
+
+
+def test_status_counts_time_and_money_only_while_the_vm_runs(cloud, make_lab, capsys):
+    lab = make_lab()
+    compute = Compute(lab)
+    cloud.started -= timedelta(minutes=90)
+    running = describe("dev", lab, compute.vm())
+    compute.stop()
+    cloud.stopped = cloud.started + timedelta(minutes=20)
+    stopped = describe("dev", lab, compute.vm())
+    print_status(stopped)
+
+    assert running["seconds_left"] + running["latest_run_seconds"] == pytest.approx(7200, abs=2)
+    assert running["latest_run_usd"] >= 4.5
+    assert (stopped["state"], stopped["seconds_left"]) == ("stopped", None)
+    assert stopped["latest_run_usd"] == 1.0
+    assert "the disk, about $12.80 a month, bills" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("typed", "agreed"), [("y\n", True), ("\n", False), ("", False)])
+def test_a_worst_case_above_twenty_dollars_is_asked_about(monkeypatch, capsys, typed, agreed):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr("sys.stdin", Terminal(typed))
+    agree_to_cost(5.0, 4 * 3600, yes=False)
+    assert "Go ahead?" not in capsys.readouterr().err
+
+    if agreed:
+        agree_to_cost(5.01, 4 * 3600, yes=False)
+    else:
+        with pytest.raises(GpulabError, match="Cancelled"):
+            agree_to_cost(5.01, 4 * 3600, yes=False)
+    assert "$20.04" in capsys.readouterr().err
