@@ -33,6 +33,9 @@ _print_summary = _printer("gpulab.report.terminal", "print_summary")
     weights="pretrained (the default), or random, which needs no download.",
     steps="How many steps of --model to measure. Default: 10.",
     timeout="The longest that one pass may run. Default: 1h.",
+    device="The GPU or MIG slice to use: 1, 0:2, 1g.10gb or a UUID. Default: all.",
+    resume="Finish the newest session that was cut short, or the one in this folder.",
+    yes="Allow privileged set-up and a reboot on a host that is not our lab.",
 )
 def profile(
     model: str | None = None,
@@ -44,18 +47,30 @@ def profile(
     weights: str | None = None,
     steps: str | None = None,
     timeout: str = "1h",
+    device: str | None = None,
+    resume: str | bool | None = None,
+    yes: bool = False,
 ) -> dict[str, Any]:
     """Profile a model or a command, and write a report.
 
     Example: invoke profile --model flan-t5
     """
+    from gpulab.session.manifest import Plan
     from gpulab.units import parse_duration
+    from playbooks import profile as playbook
     from playbooks.passes import parse_names
-    from playbooks.profile import profile
     from playbooks.workloads import describe
 
+    if resume:
+        asked = describe(model, command, weights, steps, python) if model or command else None
+        return playbook.resume(resume if isinstance(resume, str) else out, asked, yes)
     workload = describe(model, command, weights, steps, python)
-    return profile(workload, host, parse_names(passes), out, max(1, parse_duration(timeout)))
+    limit = max(1, parse_duration(timeout))
+    plan = Plan(host=host, device=device, passes=parse_names(passes), timeout_seconds=limit)
+    return playbook.profile(workload, plan, out, yes)
+
+
+profile.optional = ("resume",)
 
 
 @task(_print_summary, file="A gpulab trace (a file or its folder) or a PyTorch trace.", out=OUT)
@@ -135,7 +150,7 @@ def doctor(host: str | None = None) -> dict[str, Any]:
 @task(
     _printer("playbooks.setup", "print_steps"),
     host=HOST,
-    mig='A MIG layout to apply, such as "3g.40gb,2x1g.10gb"; FILE:NAME for mig-parted YAML; or off.',
+    mig='A MIG layout to apply, such as "3g.40gb,2x1g.10gb"; a mig-parted FILE:NAME; or off.',
     dry_run="List the steps and change nothing.",
     yes="Allow privileged changes and a reboot on a host that is not our lab.",
 )

@@ -1,155 +1,133 @@
 """invoke profile: set a host up, run the passes, bring back a report."""
 
 import contextlib
-import json
-import secrets
+import shlex
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpulab.errors import GpulabError, last_lines
-from gpulab.progress import say, stage
-from gpulab.remote.runner import LOG
-from gpulab.session.folder import TABLES, check_out_folder, create_folder, open_session
-from gpulab.session.manifest import Manifest, Pass, Workload
-from gpulab.session.tables import TableWriter
-from playbooks import passes, prepare, workloads
+from gpulab.errors import GpulabError
+from gpulab.hosts.base import HostUnreachable
+from gpulab.hosts.local import LocalHost
+from gpulab.lab.outputs import Lab
+from gpulab.progress import say, warn
+from gpulab.session.folder import check_out_folder, create_folder, newest_unfinished
+from gpulab.session.manifest import Manifest, Plan, Workload
+from playbooks import devices, passes, prepare, setup, workloads
 from playbooks.analyze import write_report
-from playbooks.connect import Target, connect
+from playbooks.connect import Target, connect, was_stopped
+from playbooks.run_pass import Run, run_pass
 
-NO_KERNELS = """Likely causes:
-- The program did its work on the CPU, or CUDA_VISIBLE_DEVICES hid the GPU.
-- It ran in a container, under sudo or through a job queue, where our variables do not reach.
-- Another profiler held CUPTI, or libcupti is missing or does not suit the driver.
-- It was killed, or left through _exit, within a second of its first kernel."""
+MOST_RECOVERIES = 5
+PAUSE_SECONDS = 3
 
 
-@dataclass(frozen=True)
-class Run:
-    target: Target
-    program: workloads.Program
-    manifest: Manifest
-    folder: Path
-    name_on_host: str
-    timeout_seconds: int
-
-
-def profile(
-    workload: Workload,
-    host: str | None,
-    requested: list[str],
-    out: str | None,
-    timeout_seconds: int,
-) -> dict[str, Any]:
+def profile(workload: Workload, plan: Plan, out: str | None, yes: bool) -> dict[str, Any]:
     check_out_folder(out)
-    with connect(host) as target, _remind_of_cost(target):
-        on_gpu = bool(target.facts.gpus)
-        prepare.check_host(target)
-        names = passes.choose(requested, on_gpu, built_in=bool(workload.model))
+    return _persist(Manifest(workload=workload, plan=plan), plan, out, yes)
 
-        prepare.install_tools(target)
-        program = workloads.install(target, workload)
-        needs_tracer = on_gpu and any(passes.PASSES[name].uses_tracer for name in names)
-        manifest = Manifest(
-            workload=workload,
-            host_name=target.agent.host.name,
-            host=target.facts,
-            lab=target.lab.model_dump(exclude={"ssh_private_key"}) if target.lab else None,
-            tracer=prepare.build_tracer(target) if needs_tracer else None,
+
+def resume(named: str | None, asked: Workload | None, yes: bool) -> dict[str, Any]:
+    folder = Path(named).expanduser().absolute() if named else newest_unfinished()
+    manifest = Manifest.load(folder)
+    if not manifest.plan or manifest.state == "complete":
+        raise GpulabError(f"{folder} has no unfinished passes.", "Leave out --resume.")
+    began = manifest.workload
+    if asked and not (
+        asked.command == began.command and str(began.model).startswith(str(asked.model))
+    ):
+        raise GpulabError(
+            f"{folder} is a session of {began.label}.", "Name the one you mean: --resume FOLDER"
         )
+    say(f"Resuming {folder}")
+    manifest.plan.folder = str(folder)
+    return _persist(manifest, manifest.plan, None, yes)
 
-        folder = create_folder(out, workload.label)
-        run = Run(target, program, manifest, folder, secrets.token_hex(8), timeout_seconds)
-        with manifest.tracking(folder):
-            for name in names:
-                _run_pass(run, name)
-            return write_report(folder, manifest)
+
+def _persist(manifest: Manifest, plan: Plan, out: str | None, yes: bool) -> dict[str, Any]:
+    """A pass outlives its connection, so a lost host is found again and the session goes on."""
+    reached: Target | None = None
+    recoveries = 0
+    try:
+        while True:
+            try:
+                with connect(plan.host, start=True) as reached:
+                    return _session(reached, manifest, plan, out, yes)
+            except HostUnreachable as error:
+                recoveries += 1
+                if not reached or recoveries > MOST_RECOVERIES:
+                    raise _with_way_back(error, plan) from error
+                _explain_loss(error, reached.lab)
+    finally:
+        if reached and reached.lab:
+            price = f"${reached.lab.hourly_price_usd:.2f}"
+            say(f"The lab bills about {price} an hour while it runs. `invoke down` removes it.")
+
+
+def _session(
+    target: Target, manifest: Manifest, plan: Plan, out: str | None, yes: bool
+) -> dict[str, Any]:
+    _keep_to_one_host(target, manifest, plan)
+    target = setup.ensure_ready(target, yes)
+    on_gpu = bool(target.facts.gpus)
+    plan.passes = passes.choose(plan.passes, on_gpu, built_in=bool(manifest.workload.model))
+    device = devices.pick(target, plan.device) if plan.device else None
+
+    program = workloads.install(target, manifest.workload)
+    if on_gpu and any(passes.PASSES[name].uses_tracer for name in plan.passes):
+        manifest.tracer = prepare.build_tracer(target)
+    manifest.host = target.facts
+    manifest.lab = target.lab.model_dump(exclude={"ssh_private_key"}) if target.lab else None
+
+    plan.folder = plan.folder or str(create_folder(out, manifest.workload.label))
+    with manifest.tracking(Path(plan.folder)):
+        with _leaving_nothing(target, plan):
+            for name in plan.passes:
+                run_pass(Run(target, manifest, plan), name, program, device)
+        return write_report(Path(plan.folder), manifest)
+
+
+def _keep_to_one_host(target: Target, manifest: Manifest, plan: Plan) -> None:
+    """Passes are compared with each other, so they must all run on the same machine."""
+    host = target.agent.host
+    same_vm = not (manifest.lab and target.lab) or manifest.lab["instance"] == target.lab.instance
+    if manifest.host_name not in (None, host.name) or not same_vm:
+        raise GpulabError(
+            f"This session began on {manifest.host_name}, which is gone or not selected.",
+            "Select its stack, or start a new session.",
+        )
+    manifest.host_name = host.name
+    if isinstance(host, LocalHost):
+        plan.host, plan.cwd = "local", plan.cwd or str(Path.cwd())
 
 
 @contextlib.contextmanager
-def _remind_of_cost(target: Target) -> Iterator[None]:
+def _leaving_nothing(target: Target, plan: Plan) -> Iterator[None]:
+    """Each pass removes itself from the host once fetched; one that was not must stay there."""
+    is_lost = False
     try:
         yield
+    except HostUnreachable:
+        is_lost = True
+        raise
     finally:
-        if target.lab:
-            price = f"${target.lab.hourly_price_usd:.2f}"
-            say(f"The lab bills about {price} an hour while it runs. `pulumi destroy` removes it.")
+        if not is_lost:
+            target.agent.call("remove", session=plan.id, unless_passes_remain=True)
 
 
-def _run_pass(run: Run, name: str) -> None:
-    agent, manifest, here = run.target.agent, run.manifest, run.folder / name
-    session_on_host = f"{run.name_on_host}-{name}"
-    there = f"{run.target.facts.home}/sessions/{session_on_host}"
-    tracer = manifest.tracer["library"] if manifest.tracer else None
-    launch = passes.PASSES[name].launch(there, tracer)
-    result = ["--result", f"{there}/{passes.RESULT}"] if run.program.built_in else []
-    argv = [*run.program.argv, *result, *launch.arguments]
-    manifest.passes[name] = Pass(argv=argv)
-    manifest.save(run.folder)
-
-    def fetch(status: dict[str, Any]) -> None:
-        manifest.passes[name] = Pass(argv=argv, **status)
-        agent.get(there, here)
-        agent.call("remove", session=session_on_host)
-
-    with stage(f"Running the {name} pass") as show:
-        try:
-            agent.call(
-                "start",
-                folder=there,
-                argv=argv,
-                env={"PYTHONUNBUFFERED": "1", **launch.env},
-                path_first=run.program.path_first,
-                gpus=[gpu.uuid for gpu in run.target.facts.gpus],
-                timeout_seconds=run.timeout_seconds,
-            )
-            status = agent.call("follow", show, folder=there)
-        except KeyboardInterrupt:
-            say("Stopping the workload.")
-            fetch(agent.call("stop", folder=there))
-            raise
-        fetch(status)
-        _require_success(name, manifest.passes[name], here / LOG)
-
-        if run.program.built_in:
-            manifest.workload.details = json.loads((here / passes.RESULT).read_bytes())["details"]
-        with TableWriter(here / TABLES) as tables:
-            passes.PASSES[name].read(here, tables)
-        if run.target.facts.gpus and name != "baseline":
-            _require_kernels(run.folder, name)
-
-
-def _require_success(name: str, outcome: Pass, log: Path) -> None:
-    if outcome.exit_code == 0:
-        return
-    if outcome.exit_code is None:
-        what = "was ended on the host"
-        if outcome.state == "timed out":
-            what = "reached its time limit (raise it with --timeout)"
-    elif outcome.exit_code < 0:
-        what = f"was killed by signal {-outcome.exit_code}"
+def _explain_loss(error: HostUnreachable, lab: Lab | None) -> None:
+    if lab and was_stopped(lab):
+        why = "was preempted, or reached its run limit" if lab.spot else "reached its run limit"
+        warn(f"The lab {why}. Finished passes are kept.")
     else:
-        what = f"failed with exit code {outcome.exit_code}"
-    raise GpulabError(
-        f"The workload {what} in the {name} pass.", f"Its whole output is in {log}", _tail(log)
+        warn(f"{error.cause} Connecting again.")
+        time.sleep(PAUSE_SECONDS)
+
+
+def _with_way_back(error: HostUnreachable, plan: Plan) -> GpulabError:
+    way_back = (
+        f"Finished passes are kept. Go on with: invoke profile --resume {shlex.quote(plan.folder)}"
     )
-
-
-def _require_kernels(folder: Path, name: str) -> None:
-    session = open_session(folder)
-    if session.query(f"FROM {name}.kernels LIMIT 1"):
-        return
-    log = folder / name / LOG
-    warnings = [row["message"] for row in session.query(f"SELECT message FROM {name}.warnings")]
-    raise GpulabError(
-        f"No GPU work was captured in the {name} pass.",
-        f"{NO_KERNELS}\nThe program's output is in {log}",
-        "\n".join(warnings) or _tail(log),
-    )
-
-
-def _tail(log: Path) -> str:
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - (64 << 10)))
-        return last_lines(file.read().decode(errors="replace"))
+    next_step = f"{error.next_step}\n{way_back}".strip() if plan.folder else error.next_step
+    return HostUnreachable(error.cause, next_step, error.evidence)

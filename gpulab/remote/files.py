@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import sys
 import tarfile
 from pathlib import Path
+from typing import Any
 
 from gpulab.remote.cache import cached, home, write_files
+from gpulab.remote.runner import MANIFEST
 
 # Lets the receiver skip whatever the login shell printed.
 ARCHIVE_FOLLOWS = b"\ngpulab archive\n"
@@ -28,11 +31,14 @@ def pack(folder: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def remove(session: str) -> None:
-    """Delete a session that has been fetched."""
-    shutil.rmtree(home() / "sessions" / session, ignore_errors=True)
+def remove(session: str, unless_passes_remain: bool = False) -> None:
+    """Delete a session, or SESSION/PASS, that has been fetched."""
+    folder = home() / "sessions" / session
+    if not (unless_passes_remain and any(path.is_dir() for path in folder.glob("*"))):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def leftovers() -> list[str]:
-    """The sessions on this host that have not been fetched whole."""
-    return sorted(path.parent.name for path in home().glob("sessions/*/manifest.json"))
+def leftovers() -> list[Any]:
+    """The manifests of the sessions on this host that have not been fetched whole."""
+    paths = sorted(home().glob(f"sessions/*/{MANIFEST}"))
+    return [json.loads(path.read_bytes()) for path in paths]

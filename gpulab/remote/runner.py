@@ -10,23 +10,26 @@ import contextlib
 import fcntl
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gpulab.errors import GpulabError
 from gpulab.remote.cache import write_json
 from gpulab.remote.commands import report
 
+MANIFEST = "manifest.json"
 LOG = "output.log"
 STATUS = "status.json"
 ALIVE = ".alive"
+WAITING = "Waiting for another session to finish with the GPU."
 GRACE_SECONDS = 10
+LONGEST_TIMER_SECONDS = 10**8
 POLL_SECONDS = 0.05
 
 
@@ -34,9 +37,17 @@ class Ended(Exception):
     """The pass is cut short; the argument is its final state."""
 
 
-def start(folder: str, **job: Any) -> None:
-    """Hand the job to a supervisor. It goes through a pipe, since its environment may be secret."""
+def start(folder: str, manifest: dict[str, Any] | None = None, **job: Any) -> None:
+    """Hand the job to a supervisor. It goes through a pipe, since its environment may be secret.
+
+    Asking twice is safe: a pass that is running, or has run its course, is left alone.
+    """
+    if _is_alive(folder) or _status(folder)["state"] in ("exited", "timed out"):
+        return
+    shutil.rmtree(folder, ignore_errors=True)
     Path(folder).mkdir(mode=0o700, parents=True)
+    if manifest:
+        write_json(Path(folder).parent / MANIFEST, manifest)
     with (Path(folder) / ALIVE).open("w") as alive, (Path(folder) / LOG).open("w"):
         fcntl.flock(alive, fcntl.LOCK_EX)
         supervisor = subprocess.Popen(
@@ -56,10 +67,11 @@ def start(folder: str, **job: Any) -> None:
 def supervise(
     folder: str,
     argv: list[str],
-    env: dict[str, str],
+    env: dict[str, str | None],
     path_first: list[str],
     gpus: list[str],
     timeout_seconds: float,
+    cwd: str | None = None,
 ) -> None:
     def end(number: int, _frame: object) -> None:
         _ignore_signals()
@@ -68,20 +80,23 @@ def supervise(
     signal.signal(signal.SIGTERM, end)
     signal.signal(signal.SIGALRM, end)
     env = {**os.environ, **env, "PATH": os.pathsep.join([*path_first, *os.get_exec_path()])}
+    variables = {name: value for name, value in env.items() if value is not None}
     status: dict[str, Any] = {"state": "waiting"}
     workload = None
     with contextlib.ExitStack() as held, (Path(folder) / LOG).open("ab") as log:
         try:
             for gpu in sorted(gpus):
-                write_json(Path(folder) / STATUS, status)
-                held.enter_context(_gpu_lock(gpu))
+                held.enter_context(
+                    _gpu_lock(gpu, lambda: write_json(Path(folder) / STATUS, status))
+                )
             status.update(state="running", started_ns=time.time_ns())
             write_json(Path(folder) / STATUS, status)
-            signal.setitimer(signal.ITIMER_REAL, timeout_seconds)
+            signal.setitimer(signal.ITIMER_REAL, min(timeout_seconds, LONGEST_TIMER_SECONDS))
             began = time.monotonic_ns()
             workload = subprocess.Popen(
                 argv,
-                env=env,
+                env=variables,
+                cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -103,14 +118,14 @@ def supervise(
 def follow(folder: str) -> dict[str, Any]:
     """Report the pass's output until it ends, and return its status."""
     with (Path(folder) / LOG).open("rb") as log:
-        while _supervisor(folder):
+        while _is_alive(folder):
             unread = Path(log.name).stat().st_size - log.tell()
             log.seek(max(0, unread - 4096), os.SEEK_CUR)
             lines = log.read().decode(errors="replace").strip().splitlines()
             if lines:
                 report(lines[-1])
             elif _status(folder)["state"] == "waiting":
-                report("waiting for another session to finish with the GPU")
+                report(WAITING)
             time.sleep(POLL_SECONDS)
     status = _status(folder)
     if status["state"] in ("starting", "waiting", "running"):
@@ -118,13 +133,13 @@ def follow(folder: str) -> dict[str, Any]:
     return status
 
 
-def stop(folder: str) -> dict[str, Any]:
-    if not (Path(folder) / ALIVE).exists():
-        raise GpulabError(f"No pass was started in {folder}.", "Nothing needs stopping.")
-    supervisor = _supervisor(folder)
-    if supervisor:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(supervisor, signal.SIGTERM)
+def stop(folder: str) -> dict[str, Any] | None:
+    """The pass's final status, or None if it was never started."""
+    if not (Path(folder) / LOG).exists():
+        return None
+    if _is_alive(folder):
+        with contextlib.suppress(ProcessLookupError, ValueError):
+            os.kill(int((Path(folder) / ALIVE).read_text()), signal.SIGTERM)
     return follow(folder)
 
 
@@ -136,21 +151,21 @@ def _ignore_signals() -> None:
 def _status(folder: str) -> dict[str, Any]:
     try:
         return dict(json.loads((Path(folder) / STATUS).read_text()))
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError):  # a power cut can leave it empty
         return {"state": "starting"}
 
 
-def _supervisor(folder: str) -> int | None:
-    with (Path(folder) / ALIVE).open() as alive:
+def _is_alive(folder: str) -> bool:
+    with contextlib.suppress(FileNotFoundError), (Path(folder) / ALIVE).open() as alive:
         try:
             fcntl.flock(alive, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            return int(alive.read())
-    return None
+            return True
+    return False
 
 
 @contextlib.contextmanager
-def _gpu_lock(uuid: str) -> Iterator[None]:
+def _gpu_lock(uuid: str, on_wait: Callable[[], None]) -> Iterator[None]:
     """One pass at a time on a GPU, across all of the host's users."""
     path = Path(tempfile.gettempdir()) / f"gpulab-{uuid}.lock"
     # Linux refuses O_CREAT on another user's file in /tmp, so creating is a step of its own.
@@ -158,7 +173,11 @@ def _gpu_lock(uuid: str) -> Iterator[None]:
         path.touch(exist_ok=False)
         path.chmod(0o644)
     with path.open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_wait()
+            fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 

@@ -75,6 +75,14 @@ def open_session(folder: str | os.PathLike[str]) -> Session:
     return Session(Path(folder).expanduser().absolute())
 
 
+def newest_unfinished() -> Path:
+    for path in sorted(Path.cwd().glob("sessions/*/manifest.json"), reverse=True):
+        with contextlib.suppress(GpulabError):
+            if Manifest.load(path.parent).state != "complete":
+                return path.parent
+    raise GpulabError("./sessions holds no unfinished session.", "Name one: --resume FOLDER")
+
+
 def check_out_folder(out: str | None) -> None:
     folder = Path(out or "").expanduser()
     if out and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

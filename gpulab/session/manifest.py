@@ -1,6 +1,7 @@
 """manifest.json: what was run, where, and how it went."""
 
 import json
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -64,11 +65,24 @@ class Pass(BaseModel):
     exit_code: int | None = None
 
 
+class Plan(BaseModel):
+    """What it takes to go on with a session that was cut short."""
+
+    id: str = Field(default_factory=lambda: secrets.token_hex(8), pattern=r"^\w+$")
+    folder: str = ""
+    host: str | None = None  # as --host takes it; None is the selected stack's lab
+    cwd: str | None = None
+    device: str | None = None
+    passes: list[str] = []
+    timeout_seconds: int
+
+
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     created: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
     state: Literal["running", "complete", "failed", "interrupted"] = "running"
     workload: Workload
+    plan: Plan | None = None
     host_name: str | None = None
     host: HostFacts | None = None
     lab: dict[str, Any] | None = None
@@ -81,6 +95,7 @@ class Manifest(BaseModel):
     @contextmanager
     def tracking(self, folder: Path) -> Iterator[None]:
         """Record how the work in this block ends. A killed session stays "running"."""
+        self.state = "running"
         self.save(folder)
         try:
             yield
