@@ -24,14 +24,14 @@ def jupyter(host: str | None, port: str | None) -> None:
     _local_port(port)  # refuse a bad one before anything takes minutes
     with connect(host, start=True) as target:
         target = setup.ensure_ready(target, yes=False)
-        python = environment(target)
+        python = _environment(target)
         folder = target.agent.call("notebooks", files=read_sources("workloads", "*.ipynb"))
         with contextlib.suppress(KeyboardInterrupt):
             _serve(target, python, folder, _local_port(port))
-        _fetch(target, folder)
+        fetch_notebooks(target)
 
 
-def environment(target: Target) -> str:
+def _environment(target: Target) -> str:
     """Jupyter's packages, laid over the workload's so that PyTorch is not installed twice."""
     base = prepare.workload_python(target, prepare.workload_pins(bool(target.facts.gpus)))
     with stage("Preparing JupyterLab") as show:
@@ -63,12 +63,16 @@ def _serve(target: Target, python: str, folder: str, port: int) -> None:
         )
 
 
-def _fetch(target: Target, folder: str) -> None:
+def fetch_notebooks(target: Target) -> None:
     """Into a new folder each time, so that no copy that was edited here is overwritten."""
+    folder = target.agent.call("unfetched-notebooks")
+    if not folder:
+        return
     FETCHED.mkdir(exist_ok=True)
     destination = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=FETCHED))
     with stage("Fetching notebooks and reports"):
         target.agent.get(folder, destination)
+    target.agent.call("note-notebooks-fetched")
     say(f"They are in {destination}")
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import requests
 
+from playbooks.jupyter import fetch_notebooks
 from tests import host_programs
 from tests.support.machine import until
 from tests.support.sessions import INVOKE, failure_of, invoke
@@ -71,6 +72,8 @@ def test_jupyter_runs_the_notebook_behind_a_token_and_its_reports_come_back(make
             jupyter.send_signal(signal.SIGINT)
 
     assert jupyter.returncode == 0
+    with machine.connect() as target:
+        fetch_notebooks(target)  # nothing is new, so there is no second copy
     (fetched,) = Path("notebooks").iterdir()
     assert (fetched / "one.nsys-rep").read_text() == "a report"
     cells = json.loads((fetched / "flan_t5.ipynb").read_text())["cells"]

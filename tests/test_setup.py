@@ -113,6 +113,7 @@ def test_on_a_lab_profile_sets_up_unasked_and_a_package_never_drags_in_a_driver(
     machine = make_machine(mirror="hazard", files=OPEN)
     machine.run("sh", "-c", f"apt-get update && apt-get install -y {DRIVER}=1")
     machine.run("mv", "/usr/bin/g++", "/usr/bin/g++.away")
+    machine.run("touch", "/var/lib/dpkg/updates/0000")  # what a preempted install leaves
     monkeypatch.setattr(setup, "steps_for", only("compiler", "ncu", "nvtop"))
 
     with machine.connect() as target:

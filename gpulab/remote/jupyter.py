@@ -17,6 +17,7 @@ from gpulab.remote.commands import report
 
 LISTENING = "jupyter listens on port "
 LOOPBACK = "127.0.0.1"
+FETCHED = ".fetched"
 GRACE_SECONDS = 15
 
 
@@ -27,6 +28,18 @@ def notebooks(files: dict[str, str]) -> str:
         folder, {name: text for name, text in files.items() if not (folder / name).exists()}
     )
     return str(folder)
+
+
+def unfetched() -> str | None:
+    """The notebooks' folder, if something in it has changed since it was last fetched."""
+    folder = home() / "notebooks"
+    fetched = (folder / FETCHED).stat().st_mtime if (folder / FETCHED).exists() else 0
+    files = (path for path in folder.rglob("[!.]*") if path.is_file())
+    return str(folder) if any(path.lstat().st_mtime >= fetched for path in files) else None
+
+
+def note_fetched() -> None:
+    (home() / "notebooks" / FETCHED).touch()
 
 
 def serve(python: str, folder: str, port: int, env: dict[str, str], path_first: list[str]) -> None:

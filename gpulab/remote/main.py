@@ -38,6 +38,8 @@ VERBS = {
     "trace-one-kernel": "proof.trace_one_kernel",
     "note-proved": "proof.note_proved",
     "notebooks": "jupyter.notebooks",
+    "unfetched-notebooks": "jupyter.unfetched",
+    "note-notebooks-fetched": "jupyter.note_fetched",
     "jupyter": "jupyter.serve",
     "environment": "environment.make",
     "find-python": "environment.find_python",

@@ -95,11 +95,17 @@ def _install(apt: Sequence[str], names: list[str]) -> None:
             "Install it by hand if that is what you want.",
             "\n".join(drivers) or simulation,
         )
-    run([*command, "--no-remove"], failure, ADVICE)
+    try:
+        run([*command, "--no-remove"], failure, ADVICE)
+    except GpulabError as error:
+        if "dpkg was interrupted" not in error.evidence:  # as by a preemption
+            raise
+        run([*APT_ENV, "dpkg", "--configure", "--pending"], failure, ADVICE)
+        run([*command, "--no-remove"], failure, ADVICE)
 
 
 def _sources_with(repository: str, folder: Path) -> Path:
-    """A stand-in for sources.list that also names the repository. apt adds sources.list.d."""
+    """A copy of sources.list that also names the repository. apt adds sources.list.d."""
     folder.chmod(0o755)  # apt checks signatures as a user of its own
     key, sources = folder / "nvidia.asc", folder / "sources.list"
     run(
