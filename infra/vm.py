@@ -1,15 +1,23 @@
 """One GPU machine that is ready for profilers and stops by itself."""
 
-from importlib import resources
-
 import pulumi
 import pulumi_gcp as gcp
 import pulumi_tls as tls
 from network import LabNetwork
 
+from gpulab.lab import boot_script
 from gpulab.lab.settings import Settings
+from gpulab.lab.wording import format_duration
 
 SSH_USER = "gpulab"
+# These drift, and the provider would answer by replacing the VM and its disk. They are ignored
+# whole, because Pulumi carries an ignored inner value over into a replacement. The settings behind
+# them are in the VM's description instead, and a change to that does replace it.
+IGNORED = [
+    "bootDisk",  # the provider cannot match an image to a family with "-amd64" inside its name
+    "scheduling",  # tasks set the run limit through Google's API whenever they start the VM
+    "scratchDisks",  # local SSDs attach themselves
+]
 
 
 class VmLab(pulumi.ComponentResource):
@@ -28,10 +36,12 @@ class VmLab(pulumi.ComponentResource):
         self.private_key = key.private_key_openssh  # the provider marks it secret
 
         attached = gcp.compute.InstanceGuestAcceleratorArgs(
-            type=gpu.accelerator, count=settings.machine.gpus
+            type=gpu.accelerator, count=settings.gpu_count
         )
+        public_address = gcp.compute.InstanceNetworkInterfaceAccessConfigArgs()
         self.instance = gcp.compute.Instance(
             name,
+            description=_description(settings),
             zone=settings.zone,
             machine_type=settings.machine_type,
             guest_accelerators=[attached] if gpu.attached else None,
@@ -40,19 +50,21 @@ class VmLab(pulumi.ComponentResource):
                 "initialize_params": {
                     "image": settings.image,
                     "size": settings.disk_gb,
-                    "type": gpu.disk_type,
+                    "type": settings.disk_type,
                 },
             },
             network_interfaces=[
                 gcp.compute.InstanceNetworkInterfaceArgs(
-                    subnetwork=network.subnet.id,
+                    subnetwork=network.subnet,
+                    network=network.network,
                     nic_type="GVNIC" if gpu.gvnic else None,
-                    access_configs=[gcp.compute.InstanceNetworkInterfaceAccessConfigArgs()],
+                    access_configs=None if settings.iap else [public_address],
                 )
             ],
             scheduling=_scheduling(settings),
-            metadata=_metadata(key.public_key_openssh),
-            labels={"created-by": "gpulab"},
+            metadata=_metadata(settings, key.public_key_openssh),
+            tags=network.tags,
+            labels={"created-by": "gpulab"} | settings.labels,
             desired_status="RUNNING",
             allow_stopping_for_update=True,
             opts=pulumi.ResourceOptions(
@@ -60,11 +72,18 @@ class VmLab(pulumi.ComponentResource):
                 depends_on=[network],
                 # Most projects have quota for one GPU, so the old VM must go first.
                 delete_before_replace=True,
-                # Local SSDs attach themselves, and would make the next `up` replace the VM.
-                ignore_changes=["scratchDisks"] if gpu.local_ssd else [],
+                replace_on_changes=["description"],
+                ignore_changes=IGNORED,
             ),
         )
+        self.instance.scheduling.apply(lambda actual: _warn_of_other_limit(actual, settings))
         self.register_outputs({"instance": self.instance.name})
+
+
+def _description(settings: Settings) -> str:
+    terms = "spot" if settings.spot else "on demand"
+    disk = f"{settings.disk_gb} GB of {settings.disk_type} from {settings.image}"
+    return f"{settings.gpu_count} x {settings.gpu}, {terms}, {disk}"
 
 
 def _scheduling(settings: Settings) -> gcp.compute.InstanceSchedulingArgs:
@@ -82,12 +101,26 @@ def _scheduling(settings: Settings) -> gcp.compute.InstanceSchedulingArgs:
     )
 
 
-def _metadata(public_key: pulumi.Output[str]) -> dict[str, pulumi.Input[str]]:
-    return {
-        "ssh-keys": public_key.apply(lambda key: f"{SSH_USER}:{key.strip()}"),
+def _warn_of_other_limit(
+    actual: gcp.compute.outputs.InstanceScheduling, settings: Settings
+) -> None:
+    limit = actual.max_run_duration if actual else None
+    if limit and limit.seconds != settings.run_limit_seconds:
+        pulumi.warn(
+            f"The VM's run limit is {format_duration(limit.seconds)}. runLimit "
+            f"({settings.run_limit}) applies from the next time that `invoke` starts it."
+        )
+
+
+def _metadata(settings: Settings, public_key: pulumi.Output[str]) -> dict[str, pulumi.Input[str]]:
+    script = boot_script.render(settings.gpu, settings.placements, settings.idle_limit_seconds)
+    metadata: dict[str, pulumi.Input[str]] = {
         "block-project-ssh-keys": "TRUE",
-        "enable-oslogin": "FALSE",
+        "enable-oslogin": "TRUE" if settings.os_login else "FALSE",
         "enable-guest-attributes": "TRUE",  # where the VM publishes its host keys
         # Unlike metadata_startup_script, this can change without replacing the VM.
-        "startup-script": resources.files("gpulab.remote").joinpath("boot.py").read_text(),
+        "startup-script": script,
     }
+    if not settings.os_login:
+        metadata["ssh-keys"] = public_key.apply(lambda key: f"{SSH_USER}:{key.strip()}")
+    return metadata

@@ -39,9 +39,7 @@ class User:
             "PATH": f"{tools}:{os.environ['PATH']}:{programs.location('pulumi')}/bin",
             "PULUMI_HOME": str(self.home / ".pulumi"),
             "PULUMI_CONFIG_PASSPHRASE": "a passphrase",
-            "STANDIN_CLOUD": self.cloud.url,
-            "GOOGLE_COMPUTE_CUSTOM_ENDPOINT": f"{self.cloud.url}/compute/v1/",
-            "GOOGLE_OAUTH_ACCESS_TOKEN": standin.TOKEN,
+            **self.cloud.variables,
         }
 
     def tries(self, line, **variables):
@@ -49,6 +47,7 @@ class User:
         return subprocess.run(
             line,
             shell=True,
+            stdin=subprocess.DEVNULL,
             cwd=self.checkout,
             env=env,
             capture_output=True,
@@ -60,6 +59,14 @@ class User:
         done = self.tries(line, **variables)
         assert done.returncode == 0, done.stdout + done.stderr
         return done
+
+    def has_gcloud(self):
+        """One whose only command is an IAP tunnel to the stand-in VM."""
+        gcloud = self.home.parent / "bin/gcloud"
+        gcloud.write_text(
+            f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m tests.support.iap_tunnel "$@"\n'
+        )
+        gcloud.chmod(0o755)
 
     def makes_a_stack(self):
         self.types(LOG_IN)
