@@ -240,7 +240,7 @@ def build(host: str = "local") -> dict[str, str]:
 
 @task(
     _printer("playbooks.bench", "print_results"),
-    only="Some of flan-t5,training,storm,continuous. Default: all.",
+    only="Some of flan-t5,training,storm,continuous,continuous-attached. Default: all.",
     rounds="How many turns each contender takes. Default: 12.",
     python=PYTHON,
 )

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -37,6 +38,8 @@ def task(
             if any(flags[name] in ("--help", "-h") for name in positional):
                 _print_help(body.__name__.replace("_", "-"))
             as_json = flags.pop("json", False)
+            # A cancelled CI job should stop its workload as Ctrl-C does. A closed laptop should not.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
             try:
                 _refuse_ignored_arguments(context, flags)
                 result = body(**flags)

@@ -19,8 +19,9 @@ def run_checks(only: str | None) -> None:
     pytest = ["pytest", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadfile"]
     pytest += ([] if on_linux else ["-m", "not linux"]) + (["-k", only] if only else [])
 
-    if not _passes("test programs", ["python", "-m", "tests.programs"]):
-        raise GpulabError("Could not fetch the tests' programs.", "Fix the cause above and retry.")
+    for fetcher in ("tests.programs", "tests.host_programs"):
+        if not _passes(fetcher, ["python", "-m", fetcher]):
+            raise GpulabError("Could not fetch the tests' programs.", "Fix the cause above.")
     checks = {
         "ruff": ["ruff", "check", "."],
         "ruff format": ["ruff", "format", "--check", "."],

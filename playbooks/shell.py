@@ -20,7 +20,7 @@ def ensure_pulumi() -> Path:
 def exports() -> str:
     """Launchers, since the programs' own folders hold a `python` that would hide the user's."""
     launchers = {
-        "invoke": _launcher(Path(sys.executable).with_name("invoke")),
+        "invoke": _launcher(Path(sys.executable).with_name("invoke"), _offer_tasks()),
         "pulumi": _launcher(ensure_pulumi(), _offer_passphrase()),
     }
 
@@ -35,6 +35,11 @@ def exports() -> str:
 
 def _launcher(program: Path, preamble: str = "") -> str:
     return f'#!/bin/sh\n{preamble}exec {shlex.quote(str(program))} "$@"\n'
+
+
+def _offer_tasks() -> str:
+    """Ours are found from any folder that has no tasks.py of its own."""
+    return f'[ -e tasks.py ] || set -- --search-root {shlex.quote(str(project_root()))} "$@"\n'
 
 
 def _offer_passphrase() -> str:

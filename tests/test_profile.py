@@ -48,7 +48,9 @@ def is_running(pid):
 
 
 @pytest.mark.linux
-def test_a_gpu_program_gets_a_baseline_a_trace_and_a_report(with_gpu):
+def test_a_gpu_program_gets_a_baseline_a_trace_and_a_report(with_gpu, plain_build, monkeypatch):
+    monkeypatch.setenv("CUDA_INJECTION64_PATH", str(plain_build.tracer))  # not for the baseline
+
     summary = result_of(profile("python3 train.py"))
 
     assert summary["devices"][0]["name"] == "Stand-in GPU"
@@ -136,13 +138,14 @@ def test_the_time_limit_ends_the_workload_and_its_children():
     assert not is_running(int(Path("child").read_text()))
 
 
-def test_ctrl_c_ends_the_workload_and_marks_the_session():
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_ends_the_workload_and_marks_the_session(interruption):
     command = "sleep 600 & echo $! > pid; mv pid child; wait"
     argv = [*INVOKE, "profile", "--out=out", "--command", command]
     with subprocess.Popen(argv, start_new_session=True, stderr=subprocess.PIPE, text=True) as task:
         while not Path("child").exists() and task.poll() is None:
             time.sleep(0.05)
-        os.killpg(task.pid, signal.SIGINT)
+        os.killpg(task.pid, interruption)
         assert "Traceback" not in task.stderr.read()
 
     assert task.returncode == 130
@@ -173,6 +176,7 @@ def test_profiling_this_machine_imports_neither_pulumi_nor_ssh():
         (["--model=flan-t5", "--dry"], "no dry run"),
         (["--command=true", "--timeout=soon"], "not a length of time"),
         (["--command=true", "--host=me@127.0.0.1:port"], "not a host"),
+        (["--command=true", "--host=me@127.0.0.1:99999"], "not a host"),
         (["--command=python", "--", "train.py"], "in one string"),
     ],
 )

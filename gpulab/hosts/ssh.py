@@ -73,6 +73,8 @@ class SshHost:
         """[USER@]HOST[:PORT], with the user's own keys and known_hosts."""
         try:
             connection = _connection(target)
+            if not 0 < connection.port < 2**16:
+                raise ValueError(connection.port)
         except ValueError as error:
             raise GpulabError(
                 f"{target!r} is not a host.", "Use --host local or --host USER@HOST[:PORT]."
