@@ -38,7 +38,7 @@ def task(
             if any(flags[name] in ("--help", "-h") for name in positional):
                 _print_help(body.__name__.replace("_", "-"))
             as_json = flags.pop("json", False)
-            # A cancelled CI job should stop its workload as Ctrl-C does. A closed laptop should not.
+            # A cancelled job stops its workload as Ctrl-C does. A hang-up leaves it to --resume.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             try:
                 _refuse_ignored_arguments(context, flags)
