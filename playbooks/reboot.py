@@ -9,7 +9,7 @@ from gpulab.hosts.base import HostUnreachable, OnLine
 from playbooks.connect import Target
 
 LONGEST_SECONDS = 900  # machines with eight GPUs take many minutes
-POLL_SECONDS = 1
+POLL_SECONDS = 0.5
 
 
 def reboot(target: Target, become_root: list[str], boot_id: str, show: OnLine) -> Target:

@@ -40,18 +40,22 @@ def test_the_first_boot_opens_the_counters_with_one_reboot_and_a_lost_option_is_
     assert machine.counters_are_open()
 
 
-@pytest.mark.parametrize(("card", "gpu"), [("a100", "a100-80gb"), ("h100", "h100")])
-def test_one_reboot_serves_option_and_mig_and_every_boot_restores_the_slices(
-    make_machine, card, gpu
+@pytest.mark.parametrize(("card", "gpu", "gpus"), [("a100", "a100-80gb", 2), ("h100", "h100", 1)])
+def test_one_reboot_serves_option_and_mig_and_every_boot_follows_the_stack(
+    make_machine, card, gpu, gpus
 ):
-    machine = make_machine(card, gpus=2, files=startup(gpu, LAYOUT, count=2))
+    machine = make_machine(card, gpus=gpus, files=startup(gpu, LAYOUT, count=gpus))
     assert machine.counters_are_open()
-    assert machine.slices() == [SLICES, SLICES]
+    assert machine.slices() == [SLICES] * gpus
     assert len(machine.commands("reboot")) == 1
 
     machine.reboot()
-    assert machine.slices() == [SLICES, SLICES]
+    assert machine.slices() == [SLICES] * gpus
     assert len(machine.commands("reboot")) == 2
+
+    edit_stack(machine, gpu)
+    machine.reboot()
+    assert machine.slices() == [None] * gpus
 
 
 def test_an_option_that_is_overridden_causes_no_reboot_loop_and_does_not_cost_the_slices(
@@ -77,15 +81,6 @@ def test_a_mig_mode_that_stays_pending_stops_with_a_reason_after_one_reboot(make
     assert len(machine.commands("reboot")) == 1 + 2 + 1  # for the option, ours, and for the mode
     assert "still pending after a reboot" in machine.read(f"{STATE}/console")
     assert "Enabled" in machine.run("nvidia-smi", "--query-gpu=mig.mode.pending")
-
-
-def test_a_layout_removed_from_the_stack_leaves_a_whole_gpu(make_machine):
-    machine = make_machine("a100", files=startup("a100-80gb", LAYOUT))
-
-    edit_stack(machine, "a100-80gb")
-    machine.reboot()
-
-    assert machine.slices() == [None]
 
 
 def test_the_script_fits_in_a_metadata_value():

@@ -66,8 +66,8 @@ def test_jupyter_runs_the_notebook_behind_a_token_and_its_reports_come_back(make
 
             variables = machine.read(f"/proc/{pid}/environ").strip("\0").split("\0")
             notebook = f"{host_programs.GPULAB_HOME}/notebooks/flan_t5.ipynb"
-            execute = ["-m", "jupyter", "execute", "--inplace", notebook]
-            machine.run("env", *variables, python, *execute)
+            execute = [python.removesuffix("python") + "jupyter-execute", "--inplace", notebook]
+            machine.run("env", *variables, "OMP_NUM_THREADS=1", *execute)
         finally:
             jupyter.send_signal(signal.SIGINT)
 

@@ -11,7 +11,7 @@ from gpulab.lab import boot_script, mig
 from gpulab.remote import boot
 from playbooks import devices, reboot, setup
 from playbooks.setup_steps import Machine
-from tests.support.machine import HOME, STARTUP_SCRIPT, STATE
+from tests.support.machine import EMPTIED, HOME, STARTUP_SCRIPT, STATE
 from tests.support.repository import DRIVER
 from tests.support.sessions import invoke, result_of
 
@@ -43,7 +43,8 @@ def health(machine):
 
 
 def system_files(machine):
-    folders = ["/etc", "/opt/nvidia", "/usr/local/bin", "/var/lib/dpkg", "/var/lib/gpulab"]
+    """Only the machine's own folders: the rest shows whatever happens on this one meanwhile."""
+    folders = [folder for folder in EMPTIED if folder != STATE]
     return machine.run("find", *folders, "/proc/sys", f"{STATE}/commands", "-printf", "%p %T@\n")
 
 
@@ -56,7 +57,7 @@ def only(*names):
 def test_a_host_changes_only_with_yes_and_a_second_run_changes_nothing(make_machine):
     machine = make_machine()
     machine.run("sh", "-c", f"apt-get update && apt-get install -y {DRIVER}=1")
-    machine.write(f"{STATE}/shutdown-seconds", "2")  # its sshd answers for a while yet
+    machine.write(f"{STATE}/shutdown-seconds", "1")  # its sshd answers for a while yet
     privileged = ["counters", "reboot", "sampling", "nsys", "ncu", "nvtop"]
     untouched = system_files(machine)
 
@@ -144,7 +145,8 @@ def test_the_live_parameter_decides_and_a_vain_reboot_is_not_repeated(make_machi
 def test_a_host_that_keeps_its_boot_id_is_not_taken_for_rebooted(make_machine, monkeypatch):
     machine = make_machine()
     machine.write(f"{STATE}/shutdown-seconds", "600")
-    monkeypatch.setattr(reboot, "LONGEST_SECONDS", 0.5)
+    monkeypatch.setattr(setup, "steps_for", only("counters", "reboot"))
+    monkeypatch.setattr(reboot, "LONGEST_SECONDS", 0.1)
 
     with pytest.raises(HostUnreachable, match="did not come back"):
         run_setup(machine, yes=True)
