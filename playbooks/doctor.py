@@ -22,7 +22,7 @@ COLOURS = {"ok": "green", "failed": "bold red", "unknown": "yellow"}
 
 
 def doctor(host: str | None) -> dict[str, Any]:
-    checks = _check_host(host) if host else _or_failure("Stack", _check_stack)
+    checks = _check_host(host) if host else _or_failure("stack", _check_stack)
     is_well = all(check.state != "failed" for check in checks)
     return {"ok": is_well, "checks": [asdict(check) for check in checks]}
 
@@ -58,23 +58,23 @@ def _check_stack() -> list[Check]:
     config = stack.config() if stack else {}
     if not stack or "gcp:project" not in config:
         detail = "No stack names a Google Cloud project, so this machine is checked instead."
-        return [Check("Stack", "unknown", detail, "invoke up --project ID"), *_check_host("local")]
+        return [Check("stack", "unknown", detail, "invoke up --project ID"), *_check_host("local")]
     try:
         settings = Settings.from_config(config)
     except GpulabError as error:
-        return [failed("Settings", error)]
+        return [failed("settings", error)]
     try:
         live = running(stack.lab())
     except IncompleteLab:
         live = None
 
     machine = f"{settings.gpu_count} x {settings.gpu} on {settings.machine_type}"
-    checks = [Check("Settings", "ok", f"stack {stack.name}: {machine}")]
+    checks = [Check("settings", "ok", f"stack {stack.name}: {machine}")]
     checks += check_project(config["gcp:project"], settings, live)
     if live:
         return checks + _check_host(None)
     detail = "No lab is running, so its driver, counters and tools were not checked."
-    return [*checks, Check("Lab", "unknown", detail, "invoke up")]
+    return [*checks, Check("lab", "unknown", detail, "invoke up")]
 
 
 def _check_host(host: str | None) -> list[Check]:
@@ -84,7 +84,7 @@ def _check_host(host: str | None) -> list[Check]:
         with connect(host) as target:
             return check_host(target)
 
-    return _or_failure("Host", connect_and_check)
+    return _or_failure("host", connect_and_check)
 
 
 def _or_failure(name: str, checks: Callable[[], list[Check]]) -> list[Check]:

@@ -6,13 +6,14 @@ from gpulab.lab.google import Compute
 from gpulab.lab.stack import VM_TYPE, Stack, selected_stack
 from gpulab.progress import confirm, say
 from playbooks.connect import connect
+from playbooks.leftovers import fetch_leftovers
 
 
 def down(yes: bool) -> None:
     stack = selected_stack()
     resources = stack.resources() if stack else []
     if not stack or not resources:
-        say("No lab is up, so there is nothing to remove.")
+        say("No lab is selected, so nothing was removed. `pulumi stack ls` shows any others.")
         return
     try:
         if VM_TYPE in resources:
@@ -32,8 +33,6 @@ def down(yes: bool) -> None:
 
 
 def _fetch_sessions(stack: Stack) -> None:
-    from playbooks.leftovers import fetch_leftovers
-
     lab = stack.lab()
     if lab and Compute(lab).vm():
         with connect(None, start=True) as target:

@@ -9,7 +9,7 @@ from gpulab.lab.stack import IncompleteLab, selected_stack
 from gpulab.lab.wording import format_duration, format_price
 
 WITHOUT_A_VM = {
-    "none": "No lab is up, and nothing bills. `invoke up` makes one.",
+    "none": "No lab is selected. `invoke up` makes one, and `pulumi stack ls` shows any others.",
     "incomplete": "The lab is half made. `invoke up` finishes it, and `invoke down` removes it.",
     "gone": "The lab's VM is gone. `invoke up` makes another, and `invoke down` removes the rest.",
 }

@@ -90,6 +90,13 @@ def test_no_gpu_machine_migrates_or_runs_without_a_limit(tofu):
         assert int(vm["scheduling"]["maxRunDuration"]["seconds"]) <= 8 * 3600
 
 
+def test_a_built_in_gpu_is_not_attached_and_its_ssd_may_be_discarded(tofu):
+    vm = sent(tofu, "instances")["a100-mig"]
+
+    assert not vm.get("guestAccelerators")
+    assert vm["scheduling"]["onInstanceStopAction"] == {"discardLocalSsd": True}
+
+
 def test_a_second_up_keeps_the_vm_despite_an_extension_its_image_and_its_ssds(tofu, compute):
     for path, vm in tofu.stored.items():
         if "/instances/" in path:

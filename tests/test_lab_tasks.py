@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from gpulab.remote.runner import MANIFEST
+from gpulab.session.manifest import Manifest, Plan, Workload
 from tests.support.google_api import over_quota, stock_out
 from tests.support.sessions import failure_of, result_of
 
@@ -47,6 +49,13 @@ def test_a_lab_from_first_use_through_a_stock_out_and_an_extension_to_down(user)
     assert "nvidia-595" in cloud.only("Instance")["bootDisk"]["initializeParams"]["image"]
     assert cloud.only("Instance")["scheduling"]["maxRunDuration"] == {"seconds": 3600}
 
+    checks = json.loads(user.tries("invoke doctor --json").stdout)["checks"]
+    assert {"global quota", "driver"} <= {check["name"] for check in checks}
+
+    plan = Plan(folder=str(user.home / "another laptop"), timeout_seconds=1)
+    left = cloud.vm.home / ".cache/gpulab/sessions" / plan.id / MANIFEST
+    left.parent.mkdir(parents=True)
+    left.write_text(Manifest(workload=Workload(command="train"), plan=plan).model_dump_json())
     cloud.preempt()
     cloud.refusals["us-central1-f"] = stock_out("us-central1-f")
     assert "cannot be fetched" in failure_of(user.tries("invoke down"))
@@ -55,17 +64,19 @@ def test_a_lab_from_first_use_through_a_stock_out_and_an_extension_to_down(user)
     cloud.refusals.clear()
     user.types("invoke down")
     assert cloud.resources == {}
+    (fetched,) = (user.checkout / "sessions").iterdir()
+    assert Manifest.load(fetched).workload.command == "train"
     assert result_of(user.tries("invoke status --json"))["state"] == "none"
 
 
-def test_quota_and_cost_stop_a_lab_early_and_no_other_zone_is_tried(user):
+def test_a_lab_that_quota_cost_or_a_full_region_keeps_from_coming_up(user):
     cloud = user.makes_a_stack().cloud
     cloud.quotas["global"] = {"GPUS_ALL_REGIONS": 0}
 
     assert "filter by GPUS_ALL_REGIONS" in failure_of(user.tries("invoke up"))
     doctor = user.tries("invoke doctor --json")
     failures = [c["name"] for c in json.loads(doctor.stdout)["checks"] if c["state"] == "failed"]
-    assert (doctor.returncode, failures) == (1, ["Global quota"])
+    assert (doctor.returncode, failures) == (1, ["global quota"])
 
     cloud.quotas["global"] = {}  # so that only the attempt can tell
     cloud.refusals["us-central1-a"] = over_quota("GPUS_ALL_REGIONS", "globally")
@@ -75,5 +86,11 @@ def test_quota_and_cost_stop_a_lab_early_and_no_other_zone_is_tried(user):
 
     assert "GPUS_ALL_REGIONS is too low globally" in failure_of(user.tries("invoke up --yes"))
     assert cloud.attempts == ["us-central1-a"]
+
+    # With no room anywhere in the region that was asked for, the settings are left as they were.
+    cloud.refusals = {zone: stock_out(zone) for zone in ("europe-west4-a", "europe-west4-b")}
+    user.types("pulumi config set zone europe-west4-a")
+    assert "in europe-west4-a, europe-west4-b." in failure_of(user.tries("invoke up --yes"))
+    assert "zone: europe-west4-a" in (user.checkout / "Pulumi.dev.yaml").read_text()
     user.types("invoke down")
     assert cloud.resources == {}

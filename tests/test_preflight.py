@@ -40,22 +40,22 @@ def test_a_ready_project_passes_and_is_only_read(cloud):
 @pytest.mark.parametrize(
     ("state", "config", "expected"),
     [
-        ({"billing": False}, {}, ["failed Billing", "billing/linkedaccount"]),
-        ({"billing": None}, {}, ["unknown Billing"]),
+        ({"billing": False}, {}, ["failed billing", "billing/linkedaccount"]),
+        ({"billing": None}, {}, ["unknown billing"]),
         ({"api_enabled": False}, {}, ["failed Compute API", "enable compute.googleapis.com"]),
         (
             {"quotas": {"global": {"GPUS_ALL_REGIONS": 0}}},
             {},
-            ["failed Global quota", "filter by GPUS_ALL_REGIONS"],
+            ["failed global quota", "filter by GPUS_ALL_REGIONS"],
         ),
-        ({"quotas": {"global": {}}}, {}, ["unknown Global quota"]),
+        ({"quotas": {"global": {}}}, {}, ["unknown global quota"]),
         ({}, {"machineType": "n1-standard-32"}, ["failed CPU quota", "needs 32"]),
         ({}, {"gpu": "b200"}, ["unknown GPU quota", "NVIDIA_B200_GPUS"]),
-        ({}, {"zone": "europe-west4-c"}, ["failed Zone", "set zone europe-west4-a"]),
-        ({}, {"image": "projects/p/global/images/typo"}, ["failed Image", "does not exist"]),
-        ({}, {"diskGb": "30"}, ["failed Image", "40 GB"]),
-        ({}, {"network": "typo"}, ["failed Network", "does not exist"]),
-        ({}, {"network": "research"}, ["failed Network", "set subnet"]),
+        ({}, {"zone": "europe-west4-c"}, ["failed zone", "set zone europe-west4-a"]),
+        ({}, {"image": "projects/p/global/images/typo"}, ["failed image", "does not exist"]),
+        ({}, {"diskGb": "30"}, ["failed image", "40 GB"]),
+        ({}, {"network": "typo"}, ["failed network", "does not exist"]),
+        ({}, {"network": "research"}, ["failed network", "set subnet"]),
         ({}, {"iap": "true"}, ["failed IAP tunnel", "gcloud"]),
     ],
 )
@@ -73,7 +73,7 @@ def test_bad_or_missing_credentials_name_the_login(cloud, monkeypatch, token):
 
     (trouble,) = troubles()
 
-    assert trouble.startswith("failed Credentials")
+    assert trouble.startswith("failed credentials")
     assert "gcloud auth application-default login" in trouble
 
 

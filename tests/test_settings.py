@@ -87,9 +87,9 @@ def test_the_idle_limit_can_be_turned_off(typed, seconds):
     assert settings(idleLimit=typed).idle_limit_seconds == seconds
 
 
-@pytest.mark.parametrize("typed", ['{"team": "ml", "year": 2026}', "team = ml, year=2026"])
+@pytest.mark.parametrize("typed", ['{"a": "ml", "b": 2026, "c": null}', "a = ml, b=2026,c"])
 def test_labels_are_a_map_or_text(typed):
-    assert settings(labels=typed).labels == {"team": "ml", "year": "2026"}
+    assert settings(labels=typed).labels == {"a": "ml", "b": "2026", "c": ""}
 
 
 def test_a_subnet_is_looked_for_in_its_networks_project():

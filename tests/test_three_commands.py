@@ -73,7 +73,7 @@ def test_a_lab_through_preemption_and_other_troubles(user, plain_build):
     cloud.vm.stop()
     assert "running, and billing, but cannot be reached" in refusal()
     cloud.preempt()
-    assert "`invoke up` starts it again" in refusal()
+    assert "`invoke up` starts it again" in failure_of(user.tries("invoke monitor --once"))
 
     # It comes back at another address, with its disk, and this time with a GPU.
     (cloud.vm.home / "train.py").write_text(
@@ -130,17 +130,6 @@ def test_the_default_lab(user):
     outputs = json.loads(user.types("pulumi stack output --json").stdout)
     assert outputs["sshPrivateKey"] == "[secret]"
     assert 0 < outputs["hourlyPriceUsd"] < 0.5
-
-
-def test_a_built_in_gpu_on_demand_cannot_migrate_and_discards_its_ssd(user):
-    user.makes_a_stack().types("pulumi config set gpu a100-80gb && pulumi config set spot false")
-    user.types("pulumi up --yes --skip-preview")
-
-    vm = user.cloud.only("Instance")
-    assert "guestAccelerators" not in vm
-    assert vm["scheduling"]["provisioningModel"] == "STANDARD"
-    assert vm["scheduling"]["onHostMaintenance"] == "TERMINATE"
-    assert vm["scheduling"]["onInstanceStopAction"] == {"discardLocalSsd": True}
 
 
 def test_a_misspelt_setting_is_refused_before_anything_is_created(user):

@@ -20,9 +20,9 @@ def check_project(name: str, settings: Settings, running: Lab | None = None) -> 
     except NoAnswer as error:
         return [failed("Google's API", error)]
     except NotLoggedIn as error:
-        return [failed("Credentials", error)]
+        return [failed("credentials", error)]
     except NoBilling as error:
-        return [failed("Billing", error)]
+        return [failed("billing", error)]
     except GpulabError as error:
         return [_billing(project), failed("Compute API", error)]
 
@@ -30,14 +30,14 @@ def check_project(name: str, settings: Settings, running: Lab | None = None) -> 
     in_use_here = running if running and region_of(running.zone) == settings.region else None
     everywhere = global_quotas.get("GPUS_ALL_REGIONS")
     checks = [
-        Check("Credentials", "ok", f"accepted for {name}"),
+        Check("credentials", "ok", f"accepted for {name}"),
         _billing(project),
         Check("Compute API", "ok", "enabled"),
-        _quota("Global quota", everywhere, "GPUS_ALL_REGIONS", settings.gpu_count, held),
-        *_asking("Regional quota", lambda: regional_quota(project, settings, in_use_here)),
-        *_asking("Zone", lambda: _zone(project, settings)),
-        *_asking("Image", lambda: _image(project, settings)),
-        *_asking("Network", lambda: _network(project, settings)),
+        _quota("global quota", everywhere, "GPUS_ALL_REGIONS", settings.gpu_count, held),
+        *_asking("regional quota", lambda: regional_quota(project, settings, in_use_here)),
+        *_asking("zone", lambda: _zone(project, settings)),
+        *_asking("image", lambda: _image(project, settings)),
+        *_asking("network", lambda: _network(project, settings)),
     ]
     if settings.iap:
         try:
@@ -86,11 +86,11 @@ def _asking(name: str, checks: Callable[[], Iterator[Check]]) -> list[Check]:
 def _billing(project: Project) -> Check:
     try:
         if project.has_billing():
-            return Check("Billing", "ok", "an account is linked")
+            return Check("billing", "ok", "an account is linked")
     except GpulabError:
         detail = "The Cloud Billing API is off, or closed to this account."
-        return Check("Billing", "unknown", detail, f"See {BILLING}?project={project.name}")
-    return failed("Billing", no_billing())
+        return Check("billing", "unknown", detail, f"See {BILLING}?project={project.name}")
+    return failed("billing", no_billing())
 
 
 def _quota(name: str, quota: Quota | None, metric: str, needed: int, held: int) -> Check:
@@ -109,30 +109,30 @@ def _zone(project: Project, settings: Settings) -> Iterator[Check]:
     zone, machine = settings.zone, f"{settings.machine_type} with {settings.gpu}"
     offering = project.zones_with(settings.gpu_entry.accelerator)
     if zone in offering and project.get(f"zones/{zone}/machineTypes/{settings.machine_type}"):
-        yield Check("Zone", "ok", f"{zone} offers {machine}")
+        yield Check("zone", "ok", f"{zone} offers {machine}")
         return
     others = sorted(
         set(offering) - {zone},
         key=lambda z: (region_of(z) != settings.region, z.split("-")[0] != zone.split("-")[0], z),
     )
     if not others:
-        yield Check("Zone", "unknown", f"Google lists no zone with {machine} for this project.")
+        yield Check("zone", "unknown", f"Google lists no zone with {machine} for this project.")
         return
     fix = f"pulumi config set zone {others[0]} (it is offered in {', '.join(others[:6])})"
-    yield Check("Zone", "failed", f"{zone} does not offer {machine}", fix)
+    yield Check("zone", "failed", f"{zone} does not offer {machine}", fix)
 
 
 def _image(project: Project, settings: Settings) -> Iterator[Check]:
     if not settings.image.startswith("projects/"):
-        yield Check("Image", "unknown", f"{settings.image} is left to the provider to find.")
+        yield Check("image", "unknown", f"{settings.image} is left to the provider to find.")
     elif not (image := project.api.get("compute", settings.image)):
         fix = "Set another driver or image; `gcloud compute images list` shows Google's."
-        yield Check("Image", "failed", f"{settings.image} does not exist", fix)
+        yield Check("image", "failed", f"{settings.image} does not exist", fix)
     elif (size := int(image["diskSizeGb"])) > settings.disk_gb:
         fix = f"pulumi config set diskGb {size + 50}"
-        yield Check("Image", "failed", f"{image['name']} needs a disk of {size} GB", fix)
+        yield Check("image", "failed", f"{image['name']} needs a disk of {size} GB", fix)
     else:
-        yield Check("Image", "ok", image["name"])
+        yield Check("image", "ok", image["name"])
 
 
 def _network(project: Project, settings: Settings) -> Iterator[Check]:
@@ -142,12 +142,12 @@ def _network(project: Project, settings: Settings) -> Iterator[Check]:
     found = project.api.get("compute", subnet or network)
     if not found:
         fix = "`gcloud compute networks subnets list` shows each subnet's network and region."
-        yield Check("Network", "failed", f"{subnet or network} does not exist", fix)
+        yield Check("network", "failed", f"{subnet or network} does not exist", fix)
     elif not (subnet or found.get("autoCreateSubnetworks")):
         fix = "pulumi config set subnet NAME"
-        yield Check("Network", "failed", f"{network} has no automatic subnets", fix)
+        yield Check("network", "failed", f"{network} has no automatic subnets", fix)
     else:
-        yield Check("Network", "ok", subnet or network)
+        yield Check("network", "ok", subnet or network)
 
     if found and settings.iap:
         owner = Project(project.api, network.split("/")[1])

@@ -288,5 +288,7 @@ def _name_or_path(typed: str, shape: str) -> str:
 
 
 def _as_typed(value: Any) -> str:
-    """YAML makes a number of 2026 and a Boolean of true."""
+    """YAML makes a number of 2026, a Boolean of true, and a null of nothing."""
+    if value is None:
+        return ""
     return value if isinstance(value, str) else json.dumps(value)

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from gpulab import programs
 from gpulab.errors import GpulabError, last_lines
+from gpulab.lab.failures import explain
 from gpulab.lab.outputs import FORMAT_VERSION, Lab
 from gpulab.project import project_root
 
@@ -218,5 +219,8 @@ def _run(pulumi: Path, *arguments: str) -> str:
             if "passphrase" in errors.lower()
             else f"Make `pulumi {arguments[0]}` work: check `pulumi login` and the stack's file."
         )
-        raise GpulabError("The Pulumi stack cannot be read.", advice, last_lines(errors or output))
+        evidence = last_lines(errors or output)
+        raise explain(errors + output, evidence) or GpulabError(
+            "The Pulumi stack cannot be read.", advice, evidence
+        )
     return output
