@@ -1,12 +1,10 @@
 """A lab's settings, checked before anything is created: Google's provider checks little."""
 
-import ipaddress
-import json
 import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from pydantic import (
     BaseModel,
@@ -21,6 +19,7 @@ from pydantic.alias_generators import to_camel
 
 from gpulab.errors import GpulabError, suggest
 from gpulab.lab import mig as layouts
+from gpulab.lab import spellings
 from gpulab.lab.catalogue import CATALOGUE, HOURS_A_MONTH, Gpu, Machine, gpu_name
 from gpulab.lab.failures import ZONE
 from gpulab.lab.machines import choose_machine
@@ -29,9 +28,6 @@ from gpulab.units import parse_duration
 
 RUN_LIMITS = range(30, 120 * 86400 + 1)
 SHORTEST_IDLE_LIMIT = 300
-OFF = ("off", "never", "none", "false", "0")
-NAME = r"[a-z](?:[-a-z0-9]{0,61}[a-z0-9])?"
-API_PREFIX = r"^https://[\w.]+/compute/\w+/"
 
 
 class Settings(BaseModel):
@@ -104,7 +100,7 @@ class Settings(BaseModel):
     @property
     def idle_limit_seconds(self) -> int:
         """0 means never."""
-        return _idle_seconds(self.idle_limit)
+        return spellings.idle_seconds(self.idle_limit)
 
     @property
     def disk_monthly_price(self) -> float:
@@ -119,7 +115,7 @@ class Settings(BaseModel):
     def placements(self) -> list[layouts.Placement]:
         if self.mig_name and not self.mig_file:
             raise GpulabError("migName picks a layout from migFile, which is not set.", "Set both.")
-        layout = "" if self.mig.lower() in OFF else self.mig
+        layout = "" if self.mig.lower() in spellings.OFF else self.mig
         if not (layout or self.mig_file):
             return []
         file = project_root() / Path(self.mig_file).expanduser() if self.mig_file else None
@@ -162,49 +158,36 @@ class Settings(BaseModel):
     @field_validator("run_limit")
     @classmethod
     def _limit_google_allows(cls, limit: str) -> str:
-        if _seconds(limit) not in RUN_LIMITS:
+        if spellings.seconds(limit) not in RUN_LIMITS:
             raise ValueError("Google allows 30s to 120d")
         return limit
 
     @field_validator("idle_limit")
     @classmethod
     def _long_enough_to_connect(cls, limit: str) -> str:
-        if 0 < _idle_seconds(limit) < SHORTEST_IDLE_LIMIT:
+        if 0 < spellings.idle_seconds(limit) < SHORTEST_IDLE_LIMIT:
             raise ValueError("The lab would stop before you reached it: use 5m or more, or off")
         return limit
 
     @field_validator("ssh_ranges", mode="before")
     @classmethod
     def _networks(cls, typed: str) -> list[str]:
-        texts = json.loads(typed) if typed.startswith("[") else typed.replace(",", " ").split()
-        return [str(ipaddress.IPv4Network(str(text).strip())) for text in texts]
+        return spellings.address_ranges(typed)
 
     @field_validator("network")
     @classmethod
     def _network_name(cls, typed: str) -> str:
-        return _name_or_path(typed, "projects/PROJECT/global/networks/NAME")
+        return spellings.name_or_path(typed, "projects/PROJECT/global/networks/NAME")
 
     @field_validator("subnet")
     @classmethod
     def _subnet_name(cls, typed: str) -> str:
-        return _name_or_path(typed, "projects/PROJECT/regions/REGION/subnetworks/NAME")
+        return spellings.name_or_path(typed, "projects/PROJECT/regions/REGION/subnetworks/NAME")
 
     @field_validator("labels", mode="before")
     @classmethod
     def _labels_google_allows(cls, typed: str) -> dict[str, str]:
-        if typed.startswith("{"):
-            labels = {key: _as_typed(value) for key, value in json.loads(typed).items()}
-        else:
-            pairs = [pair.partition("=") for pair in typed.split(",") if pair.strip()]
-            labels = {key.strip(): value.strip() for key, _, value in pairs}
-        for key, value in labels.items():
-            is_plain = all(re.fullmatch(r"[\w-]{0,63}", t) and t == t.lower() for t in (key, value))
-            if not (is_plain and key[:1].isalpha()):
-                raise ValueError(
-                    f"In {key}={value}, Google allows up to 63 lower-case letters, digits, - and _ "
-                    "on each side, and a letter first"
-                )
-        return labels
+        return spellings.labels(typed)
 
     @model_validator(mode="after")
     def _fill_in_and_cross_check(self, info: ValidationInfo) -> Self:
@@ -246,7 +229,7 @@ class Settings(BaseModel):
                 f"{suggest(self.driver, CATALOGUE.drivers)} Or set image instead.",
             )
         usual = CATALOGUE.image_family.format(driver=self.driver or CATALOGUE.drivers[0])
-        return re.sub(API_PREFIX, "", self.image) or usual
+        return re.sub(spellings.API_PREFIX, "", self.image) or usual
 
     def _zone(self, preferred_region: str | None) -> str:
         subnet_region = self.subnet.split("/")[3] if "/" in self.subnet else None
@@ -267,28 +250,3 @@ class Settings(BaseModel):
 
 def region_of(zone: str) -> str:
     return zone.rpartition("-")[0]
-
-
-def _seconds(typed: str) -> int:
-    try:
-        return parse_duration(typed)
-    except GpulabError as error:
-        raise ValueError(error.next_step.rstrip(".")) from None
-
-
-def _idle_seconds(typed: str) -> int:
-    return 0 if typed.lower() in OFF else _seconds(typed)
-
-
-def _name_or_path(typed: str, shape: str) -> str:
-    path = re.sub(API_PREFIX, "", typed)
-    if not re.fullmatch(f"|{NAME}|{re.sub('[A-Z]+', '[-.:a-z0-9]+', shape)}", path):
-        raise ValueError(f"Give its name, or {shape}")
-    return path
-
-
-def _as_typed(value: Any) -> str:
-    """YAML makes a number of 2026, a Boolean of true, and a null of nothing."""
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else json.dumps(value)
