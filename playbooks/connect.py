@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpulab.errors import GpulabError
-from gpulab.hosts.agent import Agent
+from gpulab.hosts.agent import Agent, AgentFailed
 from gpulab.hosts.base import Host, HostUnreachable, OnLine
 from gpulab.hosts.local import LocalHost
 from gpulab.lab.outputs import Lab
-from gpulab.lab.stack import OR_LOCAL, selected_lab
+from gpulab.lab.stack import OR_LOCAL, selected_lab, selected_stack
+from gpulab.lab.wording import format_duration, format_price
 from gpulab.progress import say, stage
 from gpulab.session.manifest import HostFacts
+from gpulab.units import parse_duration
 
 if TYPE_CHECKING:
     from gpulab.lab.google import Compute, Vm
@@ -94,14 +96,18 @@ def _reach_lab(name: str, lab: Lab, start: bool, show: OnLine) -> Agent:
                     f"The VM of {name} is stopped: it was preempted, idle, or at its run limit.",
                     f"`invoke up` starts it again, with its disk. {OR_LOCAL}",
                 )
-            say(f"The VM of {name} is stopped. Starting it.")
-            compute.start(lab.run_limit_seconds)
+            limit = _run_limit(lab)
+            worst = (
+                f"{format_duration(limit)}, or {format_price(lab.hourly_price_usd * limit / 3600)}"
+            )
+            say(f"The VM of {name} is stopped. Starting it, for at most {worst}.")
+            compute.start(limit)
             starts_left -= 1
             deadline = time.monotonic() + BOOT_SECONDS
             continue
         try:
             return _await_boot(_open(name, login, compute, vm), show)
-        except (HostUnreachable, LoginRefused) as error:
+        except (HostUnreachable, LoginRefused, AgentFailed) as error:  # a reboot kills the agent
             is_old = vm.status == "RUNNING" and vm.seconds_since_start > BOOT_SECONDS
             if is_old or time.monotonic() > deadline:
                 raise HostUnreachable(
@@ -111,6 +117,13 @@ def _reach_lab(name: str, lab: Lab, start: bool, show: OnLine) -> Agent:
                 ) from error
             show("waiting for the VM to boot")
             time.sleep(POLL_SECONDS)
+
+
+def _run_limit(lab: Lab) -> int:
+    """The setting as it is now: the stack's outputs have the one of the last `up`."""
+    stack = selected_stack()
+    typed = stack.config().get("gpulab:runLimit") if stack else None
+    return parse_duration(typed) if typed else lab.run_limit_seconds
 
 
 def _login(compute: "Compute", lab: Lab) -> Lab:

@@ -6,6 +6,7 @@ from gpulab.lab.google import Compute
 from gpulab.lab.stack import VM_TYPE, Stack, selected_stack
 from gpulab.progress import confirm, say
 from playbooks.connect import connect
+from playbooks.jupyter import fetch_notebooks
 from playbooks.leftovers import fetch_leftovers
 
 
@@ -34,7 +35,16 @@ def down(yes: bool) -> None:
 
 def _fetch_sessions(stack: Stack) -> None:
     lab = stack.lab()
-    if lab and Compute(lab).vm():
+    vm = Compute(lab).vm() if lab else None
+    if not (lab and vm):
+        return
+    try:
         with connect(None, start=True) as target:
             for folder in fetch_leftovers(target):
                 say(f"Fetched {folder}")
+            fetch_notebooks(target)
+    except BaseException:
+        if not vm.is_up and Compute(lab).existing_vm().is_up:
+            say("Stopping the VM again.")
+            Compute(lab).stop()
+        raise

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from gpulab.errors import GpulabError
+from gpulab.progress import warn
 from gpulab.session.folder import create_folder
 from gpulab.session.manifest import Manifest, Plan
 from playbooks.analyze import write_report
@@ -13,20 +14,29 @@ from playbooks.run_pass import Run, read_pass, stop_and_fetch
 def fetch_leftovers(target: Target) -> list[Path]:
     """Passes that still run are stopped. Those that finished get their report."""
     folders = []
-    for stored in target.agent.call("leftovers"):
-        manifest = Manifest.model_validate(stored)
-        if not manifest.plan:
-            continue
-        plan = manifest.plan
-        if own := _own_copy(plan):
-            manifest = own
-        else:
-            plan.folder = str(create_folder(None, manifest.workload.label))
-            manifest.passes.clear()  # those that were fetched went to another machine
-        _complete(Run(target, manifest, plan))
-        target.agent.call("remove", session=plan.id)
-        folders.append(Path(plan.folder))
+    for session, stored in target.agent.call("leftovers").items():
+        try:
+            folders.append(_fetch_session(target, Manifest.model_validate_json(stored)))
+        except (ValueError, OSError) as error:  # a power cut can leave any of its files empty
+            warn(
+                f"Session {session} is damaged, and is copied as it is: {str(error).splitlines()[0]}"
+            )
+            folders.append(create_folder(None, f"damaged {session}"))
+            target.agent.get(f"{target.facts.home}/sessions/{session}", folders[-1])
+        target.agent.call("remove", session=session)
     return folders
+
+
+def _fetch_session(target: Target, manifest: Manifest) -> Path:
+    if not (plan := manifest.plan):
+        raise ValueError("its manifest has no plan")
+    if own := _own_copy(plan):
+        manifest = own
+    else:
+        plan.folder = str(create_folder(None, manifest.workload.label))
+        manifest.passes.clear()  # those that were fetched went to another machine
+    _complete(Run(target, manifest, plan))
+    return Path(plan.folder)
 
 
 def _own_copy(plan: Plan) -> Manifest | None:

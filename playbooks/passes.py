@@ -83,7 +83,7 @@ def choose(requested: list[str], on_gpu: bool, built_in: bool) -> list[str]:
         if PASSES[name].needs_gpu and not on_gpu:
             raise GpulabError(
                 f"The {name} pass needs a GPU, and the host has none.",
-                "Leave out --passes, or use a lab (pulumi up) or --host USER@HOST.",
+                "Leave out --passes, or use a lab (invoke up) or --host USER@HOST.",
             )
         if PASSES[name].needs_built_in and not built_in:
             raise GpulabError(f"The {name} pass works with --model only.", "Leave it out.")

@@ -57,12 +57,17 @@ def _persist(manifest: Manifest, plan: Plan, out: str | None, yes: bool) -> dict
             except HostUnreachable as error:
                 recoveries += 1
                 if not reached or recoveries > MOST_RECOVERIES:
-                    raise _with_way_back(error, plan) from error
+                    raise
                 _explain_loss(error, reached.lab)
+    except GpulabError as error:
+        if recoveries and plan.folder:
+            way_back = f"invoke profile --resume {shlex.quote(plan.folder)}"
+            error.next_step += f"\nFinished passes are kept. Go on with: {way_back}"
+        raise
     finally:
         if reached and reached.lab:
             price = f"${reached.lab.hourly_price_usd:.2f}"
-            say(f"The lab bills about {price} an hour while it runs. `invoke down` removes it.")
+            say(f"While it runs, the lab bills about {price} an hour. `invoke down` removes it.")
 
 
 def _session(
@@ -117,17 +122,16 @@ def _leaving_nothing(target: Target, plan: Plan) -> Iterator[None]:
 
 
 def _explain_loss(error: HostUnreachable, lab: Lab | None) -> None:
-    if lab and was_stopped(lab):
-        why = "was preempted, or reached its run limit" if lab.spot else "reached its run limit"
-        warn(f"The lab {why}. Finished passes are kept.")
-    else:
+    """Only a preemption is undone unasked: the run limit is the user's cap on the bill."""
+    if not (lab and was_stopped(lab)):
         warn(f"{error.cause} Connecting again.")
         time.sleep(PAUSE_SECONDS)
+        return
+    from gpulab.lab.google import Compute
 
-
-def _with_way_back(error: HostUnreachable, plan: Plan) -> GpulabError:
-    way_back = (
-        f"Finished passes are kept. Go on with: invoke profile --resume {shlex.quote(plan.folder)}"
-    )
-    next_step = f"{error.next_step}\n{way_back}".strip() if plan.folder else error.next_step
-    return HostUnreachable(error.cause, next_step, error.evidence)
+    if not lab.spot or Compute(lab).existing_vm().has_used_its_limit:
+        raise GpulabError(
+            "The lab reached its run limit, or was stopped, and has not been started again.",
+            "`invoke extend 2h` starts it for that long.",
+        )
+    warn("The lab was preempted. Finished passes are kept.")

@@ -152,7 +152,7 @@ def _check_driver(target: Target) -> None:
     if problem and target.lab:
         raise GpulabError(
             "The lab's GPU driver does not work.",
-            "Restart the VM, or replace it: pulumi destroy, then pulumi up.",
+            "Restart the VM, or replace it: `invoke down`, then `invoke up`.",
             problem,
         )
     if problem:

@@ -56,15 +56,22 @@ def test_a_lab_from_first_use_through_a_stock_out_and_an_extension_to_down(user)
     left = cloud.vm.home / ".cache/gpulab/sessions" / plan.id / MANIFEST
     left.parent.mkdir(parents=True)
     left.write_text(Manifest(workload=Workload(command="train"), plan=plan).model_dump_json())
+    (left.parents[1] / "cut").mkdir()
+    (left.parents[1] / "cut" / MANIFEST).touch()
+    (left.parents[2] / "notebooks").mkdir()
+    (left.parents[2] / "notebooks/mine.ipynb").write_text("{}")
     cloud.preempt()
     cloud.refusals["us-central1-f"] = stock_out("us-central1-f")
     assert "cannot be fetched" in failure_of(user.tries("invoke down"))
     assert cloud.only("Instance")
 
     cloud.refusals.clear()
-    user.types("invoke down")
+    user.types("pulumi config set runLimit 30m")
+    assert "for at most 30" in user.types("invoke down").stderr
     assert cloud.resources == {}
-    (fetched,) = (user.checkout / "sessions").iterdir()
+    assert len(list(user.checkout.glob("sessions/*-damaged-cut"))) == 1
+    assert len(list(user.checkout.glob("notebooks/*/mine.ipynb"))) == 1
+    (fetched,) = user.checkout.glob("sessions/*-train")
     assert Manifest.load(fetched).workload.command == "train"
     assert result_of(user.tries("invoke status --json"))["state"] == "none"
 

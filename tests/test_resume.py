@@ -1,10 +1,11 @@
 """Lost connections and preemptions, over a real OpenSSH server."""
 
-import contextlib
+import os
 import shlex
 import signal
 import subprocess
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -114,9 +115,9 @@ def test_leftovers_are_fetched_into_their_own_folder(server, abandoned, monkeypa
 
         def only_ours(verb, *arguments, **options):  # other tests share this host's folder
             answer = real_call(verb, *arguments, **options)
-            return (
-                [m for m in answer if m["plan"]["id"] == plan.id] if verb == "leftovers" else answer
-            )
+            if verb == "leftovers":
+                return {key: text for key, text in answer.items() if key == plan.id}
+            return answer
 
         monkeypatch.setattr(target.agent, "call", only_ours)
         assert fetch_leftovers(target) == [abandoned.absolute()]
@@ -125,27 +126,37 @@ def test_leftovers_are_fetched_into_their_own_folder(server, abandoned, monkeypa
     assert open_session(abandoned).summary["kernels"]["count"] == 1
 
 
-def test_a_preempted_lab_is_restarted_and_only_the_unfinished_pass_is_repeated(user, plain_build):
+def test_a_preemption_is_undone_but_the_run_limit_is_not(user, plain_build):
     cloud = user.makes_a_stack().cloud
-    cloud.vm_variables = cloud.vm_variables | plain_build.gpu_variables
+    shared_cache = {"GPULAB_HOME": plain_build.tracer.parents[2]}
+    cloud.vm_variables = cloud.vm_variables | plain_build.gpu_variables | shared_cache
     user.types("pulumi up --yes --skip-preview")
     home, first_address = cloud.vm.home, cloud.address
     stall = "{ echo $PPID > p; mv p stalled; sleep 600; }"
-    stall_once = f'[ -z "$CUDA_INJECTION64_PATH" ] || [ -e stalled ] || {stall}'
-    command = f"{LOG_RUN}; {stall_once}; {KERNEL}"
+    command = f'{LOG_RUN}; [ -z "$CUDA_INJECTION64_PATH" ] || [ -e go ] || {stall}; {KERNEL}'
 
-    argv = ["invoke", "profile", "--python=python3", "--json", "--command", command]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(argv, cwd=user.checkout, env=user.env, **pipes) as task:
+    def stop_the_vm_in_the_trace_pass(after):
         while not (home / "stalled").exists() and task.poll() is None:
             time.sleep(0.1)
+        supervisor = int((home / "stalled").read_text())
+        (home / "stalled").unlink()
+        cloud.started -= after
         cloud.preempt()
-        with contextlib.suppress(FileNotFoundError):
-            subprocess.run(["kill", f"-{signal.SIGTERM}", (home / "stalled").read_text().strip()])
-        stdout, stderr = task.communicate()
+        os.kill(supervisor, signal.SIGTERM)
 
-    summary = result_of(subprocess.CompletedProcess(argv, task.returncode, stdout, stderr))
-    assert "was preempted" in stderr
+    argv = ["invoke", "profile", "--python=python3", "--command", command]
+    options = {"cwd": user.checkout, "env": user.env, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(argv, **options) as task:
+        stop_the_vm_in_the_trace_pass(after=timedelta(minutes=5))
+        stop_the_vm_in_the_trace_pass(after=timedelta(hours=4))
+        stderr = task.communicate()[1]
+
+    assert stderr.count("was preempted") == 1
+    assert "reached its run limit" in stderr
+    assert "invoke profile --resume" in stderr
+    assert (task.returncode, cloud.address) == (1, None)
+
+    (home / "go").touch()
+    assert result_of(user.tries("invoke profile --json --resume"))["kernels"]["count"] == 1
     assert cloud.address != first_address
-    assert summary["kernels"]["count"] == 1
-    assert (home / "runs").read_text() == "run\ntraced run\ntraced run\n"
+    assert (home / "runs").read_text() == "run\n" + "traced run\n" * 3

@@ -50,7 +50,8 @@ def say(process, line=""):
     ("change", "sign"),
     [
         ({}, None),
-        ({"agent_verbs": {"monitor"}}, None),
+        ({"agent_verbs": {"monitor", "jupyter"}}, None),
+        ({"gpu_utilization": 90, "gpu_process_ticks": {}}, None),
         ({"agent_verbs": {"monitor", "pack"}}, "a gpulab task"),
         ({"bytes_copied": {}}, None),
         ({"gpu_utilization": 3}, "GPU work"),
@@ -102,7 +103,7 @@ def test_real_passes_terminals_transfers_and_gpu_processes_are_noticed(make_mach
 
 
 def test_a_lab_powers_off_once_its_gpu_falls_idle(make_machine):
-    busy = {"card": "t4", "driver": "580.1", "utilization": 50}
+    busy = {"card": "t4", "driver": "580.1", "utilization": 50, "processes": [2**22]}
     busy["gpus"] = [{"mig": False, "pending": False, "slices": []}]
     logged = '#!/bin/sh\necho asked >> /run/asked\nexec /usr/local/sbin/real-smi "$@"\n'
     machine = make_machine(files=lab_files(1) | {f"{STATE}/gpus.json": json.dumps(busy)})
@@ -116,6 +117,7 @@ def test_a_lab_powers_off_once_its_gpu_falls_idle(make_machine):
 
     machine.set_gpus(utilization=0)
     until(lambda: machine.commands("poweroff"))
+    assert machine.run("apt-config", "dump", "APT::Periodic::Unattended-Upgrade").endswith('"0";\n')
     assert "idle for 1 s" in machine.read(f"{STATE}/console")
 
 

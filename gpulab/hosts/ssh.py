@@ -117,7 +117,10 @@ class SshHost:
             with self._connection.transport.open_session(timeout=SILENCE_SECONDS) as channel:
                 channel.settimeout(SILENCE_SECONDS)
                 channel.exec_command(shlex.join(argv))
-                channel.sendall(stdin)
+                try:
+                    channel.sendall(stdin)
+                except OSError as error:  # Paramiko's word for a channel that has closed
+                    raise EOFError(str(error)) from error
                 channel.shutdown_write()
                 _relay(channel, stdout, on_line)
                 if not channel.status_event.wait(SILENCE_SECONDS) or channel.exit_status < 0:

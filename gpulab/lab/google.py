@@ -14,6 +14,7 @@ STARTING = ("PENDING", "PROVISIONING", "STAGING", "REPAIRING")
 STOPPING = ("PENDING_STOP", "STOPPING", "SUSPENDING", "DEPROVISIONING")
 OPERATION_SECONDS = 900
 POLL_SECONDS = 2
+CLOCK_SLACK_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Vm:
     def run_limit_seconds(self) -> int | None:
         limit = self.scheduling.get("maxRunDuration")
         return int(limit["seconds"]) if limit else None
+
+    @property
+    def has_used_its_limit(self) -> bool:
+        limit = self.run_limit_seconds
+        return limit is not None and self.seconds_since_start > limit - CLOCK_SLACK_SECONDS
 
     @property
     def seconds_left(self) -> int | None:

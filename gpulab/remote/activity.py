@@ -13,7 +13,7 @@ from pathlib import Path
 from gpulab.remote.commands import ask
 
 AGENT = re.compile(r"(?P<home>.*)/agents/agent-\w+\.pyz")
-PASSIVE_VERBS = ("monitor",)
+PASSIVE_VERBS = ("monitor", "jupyter")
 COPIER = re.compile(r"(^|/)(scp|sftp-server|rsync)$|@internal-sftp")
 # An idle notebook holds the GPU too, but uses less of a core than this.
 BUSY_CORE_SHARE = 0.02
@@ -58,7 +58,8 @@ def between(before: Snapshot, now: Snapshot) -> str | None:
         "a gpulab task": now.agent_verbs.difference(PASSIVE_VERBS),
         "a transfer": now.bytes_copied.items() - before.bytes_copied.items(),
         "terminal input": now.last_keystroke > before.last_keystroke,
-        "GPU work": now.gpu_utilization or computing,
+        # With no process on it, each query starts the GPU up, and that can read as utilisation.
+        "GPU work": (now.gpu_utilization and now.gpu_process_ticks) or computing,
     }
     return next((name for name, seen in signs.items() if seen), None)
 
@@ -98,11 +99,17 @@ def _command_lines() -> Iterator[tuple[int, list[str]]]:
 
 
 def _last_keystroke() -> float:
-    """A terminal's access time moves with input and not with output; `w` reads the same."""
+    """A terminal's access time moves with input and not with output; `w` reads the same.
+
+    In JupyterLab, typing and running cells show as automatic saves.
+    """
     times = [0.0]
     for terminal in Path("/dev/pts").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             times.append(terminal.stat().st_atime)
+    for home in {home for home, verb in agents() if verb == "jupyter"}:
+        with contextlib.suppress(OSError):
+            times += [path.stat().st_mtime for path in home.glob("notebooks/**/*.ipynb")]
     return max(times)
 
 

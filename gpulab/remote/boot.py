@@ -19,6 +19,9 @@ from gpulab.remote.commands import ask, report
 OPTION = "options nvidia NVreg_RestrictProfilingToAdminUsers=0\n"
 # kmod reads these files by name, and the last value of an option wins.
 OPTION_FILE = Path("/etc/modprobe.d/zz-gpulab-profiling.conf")
+# An upgrade under a loaded driver leaves its libraries mismatched until the next boot.
+NO_UPGRADES = 'APT::Periodic::Unattended-Upgrade "0";\n'
+NO_UPGRADES_FILE = Path("/etc/apt/apt.conf.d/99-gpulab")
 PROGRAM_FOLDER = Path("/usr/local/lib/gpulab")
 STATE = Path("/var/lib/gpulab")
 STACK_LAYOUT = STATE / "stack-layout.json"
@@ -57,6 +60,8 @@ def boot_lab(layout: mig.Layout | None, idle_limit_seconds: int) -> None:
     unit = WATCHDOG_UNIT_TEXT.format(folder=PROGRAM_FOLDER, idle_limit_seconds=idle_limit_seconds)
     services.define(WATCHDOG_UNIT, unit)
     services.systemctl("restart", "--no-block", WATCHDOG_UNIT)
+    NO_UPGRADES_FILE.parent.mkdir(parents=True, exist_ok=True)
+    NO_UPGRADES_FILE.write_text(NO_UPGRADES)
 
     if layout != _recall(STACK_LAYOUT):  # the stack was edited after any `setup --mig`
         CHOSEN_LAYOUT.unlink(missing_ok=True)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import shutil
 import sys
 import tarfile
 from pathlib import Path
-from typing import Any
 
 from gpulab.remote.cache import cached, home, write_files
 from gpulab.remote.runner import MANIFEST
@@ -38,7 +36,7 @@ def remove(session: str, unless_passes_remain: bool = False) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def leftovers() -> list[Any]:
-    """The manifests of the sessions on this host that have not been fetched whole."""
+def leftovers() -> dict[str, str]:
+    """The sessions on this host that have not been fetched whole, with their manifests' text."""
     paths = sorted(home().glob(f"sessions/*/{MANIFEST}"))
-    return [json.loads(path.read_bytes()) for path in paths]
+    return {path.parent.name: path.read_text(errors="replace") for path in paths}

@@ -16,7 +16,13 @@ Layout = list[dict[str, Any]]
 
 MODE_FIELDS = "index,pci.device_id,mig.mode.current,mig.mode.pending"
 # While one of these has the GPU open, a change of mode stays pending.
-GPU_HOLDERS = ["dcgm-exporter", "nvidia-dcgm", "google-cloud-ops-agent", "nvidia-persistenced"]
+GPU_HOLDERS = [
+    "gpulab-watchdog.service",
+    "dcgm-exporter",
+    "nvidia-dcgm",
+    "google-cloud-ops-agent",
+    "nvidia-persistenced",
+]
 ADVICE = "End the programs that use the GPU (`invoke monitor` lists them), and try again."
 
 

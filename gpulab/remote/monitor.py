@@ -25,7 +25,7 @@ def sample(with_topology: bool) -> dict[str, Any]:
     if not worked:
         raise GpulabError(
             "nvidia-smi does not work on the host, so there is no GPU to watch.",
-            "Use a lab (pulumi up) or --host USER@HOST; `invoke doctor` checks a host's driver.",
+            "Use a lab (invoke up) or --host USER@HOST; `invoke doctor` checks a host's driver.",
             last_lines(document),
         )
     result = parse_report(document)

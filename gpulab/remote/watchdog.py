@@ -22,10 +22,12 @@ NOTICE_POLL_SECONDS = 1
 
 
 def await_idleness(limit_seconds: float) -> None:
+    gap = min(LONGEST_GAP_SECONDS, limit_seconds / 4)
+    time.sleep(gap)  # the boot script may be changing the MIG mode, which a query would block
     before = activity.snapshot()
     last_used = before.taken
     while before.taken - last_used < limit_seconds:
-        time.sleep(min(LONGEST_GAP_SECONDS, limit_seconds / 4))
+        time.sleep(gap)
         now = activity.snapshot()
         if activity.between(before, now):
             last_used = now.taken
