@@ -19,7 +19,7 @@ def fetch_leftovers(target: Target) -> list[Path]:
             folders.append(_fetch_session(target, Manifest.model_validate_json(stored)))
         except (ValueError, OSError) as error:  # a power cut can leave any of its files empty
             warn(
-                f"Session {session} is damaged, and is copied as it is: {str(error).splitlines()[0]}"
+                f"Session {session} is damaged, so it is only copied: {str(error).splitlines()[0]}"
             )
             folders.append(create_folder(None, f"damaged {session}"))
             target.agent.get(f"{target.facts.home}/sessions/{session}", folders[-1])

@@ -32,7 +32,8 @@ def _standin_cuda():
 @pytest.fixture(scope="session")
 def mirrors(sandbox):
     if os.geteuid() or not host_programs.HAS_APT:
-        pytest.skip("the throw-away machine needs root on Debian or Ubuntu")
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("the throw-away machine needs root on Debian or Ubuntu")
     server = repository.serve(cache.cached("apt", [], repository.build))
     yield f"http://127.0.0.1:{server.server_port}"
     server.shutdown()
