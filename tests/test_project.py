@@ -41,4 +41,4 @@ def test_env_gives_plain_commands_that_work_in_any_folder(user):
     done = user.types(f'eval "$({sys.executable} -m invoke env)"; cd /; invoke -l; pulumi version')
 
     assert "profile" in done.stdout
-    assert "v3." in done.stdout
+    assert done.stdout.split()[-1].lstrip("v").startswith("3.")
