@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import io
 import json
 import signal
 import sys
@@ -40,6 +41,8 @@ def task(
             as_json = flags.pop("json", False)
             # A cancelled job stops its workload as Ctrl-C does. A hang-up leaves it to --resume.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
+            if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII terminal has no µs
+                sys.stdout.reconfigure(errors="replace")
             try:
                 _refuse_ignored_arguments(context, flags)
                 result = body(**flags)

@@ -153,12 +153,18 @@ def test_ctrl_c_ends_the_workload_and_marks_the_session(interruption):
     assert open_session("out").manifest.state == "interrupted"
 
 
+def test_an_ascii_terminal_still_gets_its_summary():
+    done = invoke("profile", "--command=true # é", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+    assert (done.returncode, done.stdout.split("\n")[1]) == (0, "true # ?")
+
+
 def test_profiling_this_machine_imports_neither_pulumi_nor_ssh():
     done = invoke("profile", "--command=true", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
 
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "duckdb" in imported
-    assert not imported & {"pulumi", "fabric", "paramiko", "google.auth", "rattler"}
+    assert not imported & {"pulumi", "fabric", "paramiko", "google.auth", "rattler", "ruamel"}
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
 from gpulab.errors import GpulabError, suggest
 
@@ -64,6 +62,8 @@ def _entry(item: Any, where: str) -> Entry:
 
 
 def _configs(file: Path) -> dict[str, Any]:
+    from ruamel.yaml.error import YAMLError
+
     try:
         documents = _mappings(file.read_bytes())
         for wrapper in [each for each in documents if each.get("kind") == "ConfigMap"]:
@@ -85,6 +85,8 @@ def _configs(file: Path) -> dict[str, Any]:
 
 
 def _mappings(source: object) -> list[dict[Any, Any]]:
+    from ruamel.yaml import YAML
+
     stream = source if isinstance(source, bytes) else str(source)
     documents = YAML(typ="safe", pure=True).load_all(stream)
     return [document for document in documents if isinstance(document, dict)]
