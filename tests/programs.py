@@ -1,8 +1,10 @@
 """The real programs that the tests need. `./run test` fetches them; tests only look them up."""
 
 import functools
+import importlib.util
 import os
 import platform
+import shutil
 import subprocess
 import sys
 
@@ -29,6 +31,14 @@ CONDA = {
     **{f"python{v}": [f"python={v}"] for v in ["3.9", "3.10", "3.11", "3.12"]},
     **{f"python{v}": [f"python={v}", "python-gil"] for v in ["3.13", "3.14"]},
     "python3.14t": ["python=3.14", "python-freethreading"],
+}
+# Programs that must be the system's own, and the Debian packages that hold them.
+SYSTEM = {
+    "g++": "g++",
+    "readelf": "binutils",
+    "ps": "procps",
+    "ssh": "openssh-client",
+    "gpg": "gpg",
 }
 PINS = workload_pins(on_gpu=False)
 WHEELS = [*PINS, *(HEADER_WHEELS if ON_LINUX else [])]
@@ -61,7 +71,20 @@ def download_model(folder):
     subprocess.run([*workload, "--steps=1"], env=os.environ | {"HF_HOME": str(folder)}, check=True)
 
 
+def install_system_programs():
+    missing = [package for program, package in SYSTEM.items() if not shutil.which(program)]
+    missing += [] if importlib.util.find_spec("ensurepip") else ["python3-venv"]
+    if missing and not shutil.which("apt-get"):
+        sys.exit(f"The tests need your system's packages for: {', '.join(missing)}")
+    if missing:
+        apt = [*(["sudo"] if os.geteuid() else []), "apt-get", "--yes", "--no-install-recommends"]
+        subprocess.run([*apt, "update"], check=True)
+        subprocess.run([*apt, "install", *missing], check=True)
+
+
 def fetch():
+    if ON_LINUX:
+        install_system_programs()
     steps = {
         "wheels": lambda: cache.cached("tests/wheels", [WHEELS, sys.version], download_wheels),
         "models": lambda: cache.cached("tests/models", "flan-t5-small", download_model),
