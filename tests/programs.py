@@ -38,7 +38,7 @@ SYSTEM = {
     "readelf": "binutils",
     "ps": "procps",
     "ssh": "openssh-client",
-    "gpg": "gpg",
+    "gpg-agent": "gnupg",
 }
 PINS = workload_pins(on_gpu=False)
 WHEELS = [*PINS, *(HEADER_WHEELS if ON_LINUX else [])]
