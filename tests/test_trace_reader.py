@@ -148,6 +148,7 @@ def test_unknown_tables_are_skipped():
 @pytest.mark.parametrize(
     ("other", "naming"),
     [(b"GPULABTR" + struct.pack("<I", 2), "newer gpulab"), (gzip.compress(WHOLE)[:40], "in part")],
+    ids=["a newer version", "a cut gzip file"],
 )
 def test_one_unreadable_file_does_not_cost_the_others(tmp_path, other, naming):
     (tmp_path / "a").write_bytes(other)
