@@ -41,7 +41,8 @@ def connect(host: str | None, start: bool = False) -> Iterator[Target]:
     stack_name, lab = (None if host else selected_lab()) or ("", None)
     if lab:
         name = f"lab {stack_name}"
-        say(f"Host: {name} ({lab.gpu} in {lab.zone}, about ${lab.hourly_price_usd:.2f} an hour)")
+        price = format_price(lab.hourly_price_usd)
+        say(f"Host: {name} ({lab.gpu} in {lab.zone}, about {price} an hour)")
         with stage("Connecting") as show:
             agent = _reach_lab(name, lab, start, show)
     elif host and host != "local":

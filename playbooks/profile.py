@@ -11,6 +11,7 @@ from gpulab.errors import GpulabError
 from gpulab.hosts.base import HostUnreachable
 from gpulab.hosts.local import LocalHost
 from gpulab.lab.outputs import Lab
+from gpulab.lab.wording import format_price
 from gpulab.progress import say, warn
 from gpulab.session.folder import check_out_folder, create_folder, newest_unfinished
 from gpulab.session.manifest import Manifest, Plan, Workload
@@ -66,7 +67,7 @@ def _persist(manifest: Manifest, plan: Plan, out: str | None, yes: bool) -> dict
         raise
     finally:
         if reached and reached.lab:
-            price = f"${reached.lab.hourly_price_usd:.2f}"
+            price = format_price(reached.lab.hourly_price_usd)
             say(f"While it runs, the lab bills about {price} an hour. `invoke down` removes it.")
 
 

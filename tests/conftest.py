@@ -1,7 +1,7 @@
 import pytest
 
 from gpulab.lab.api import ENDPOINTS
-from tests.support import discovery
+from tests.support import discovery, sshd
 from tests.support.cloud import Cloud
 from tests.support.google_api import SERVICES
 from tests.support.user import PROJECT, User
@@ -31,3 +31,19 @@ def cloud(tmp_path, sandbox, monkeypatch):
         monkeypatch.setenv(name, value)
     yield cloud
     close_and_check_requests(cloud)
+
+
+@pytest.fixture
+def server(tmp_path, sandbox, monkeypatch):
+    """A real sshd that this user's key and known_hosts already suit."""
+    private, public = sshd.new_key()
+    server = sshd.Sshd(tmp_path / "server", public, sandbox).start()
+    server.target = f"{sshd.USER}@127.0.0.1:{server.port}"
+    server.known_hosts = tmp_path / ".ssh/known_hosts"
+    server.known_hosts.parent.mkdir()
+    authority = f"@cert-authority * {sshd.new_key()[1]}"
+    server.known_hosts.write_text(f"{authority}\n[127.0.0.1]:{server.port} {server.host_key}\n")
+    (tmp_path / ".ssh/id_ed25519").write_text(private)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    yield server
+    server.stop()

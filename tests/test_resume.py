@@ -17,7 +17,6 @@ from gpulab.session.manifest import Plan, Workload
 from playbooks import profile
 from playbooks.connect import connect
 from playbooks.leftovers import fetch_leftovers
-from tests.support import sshd
 from tests.support.sessions import failure_of, invoke, result_of
 
 pytestmark = pytest.mark.linux
@@ -27,19 +26,13 @@ LOG_RUN = 'echo "${CUDA_INJECTION64_PATH:+traced }run" >> runs'
 
 
 @pytest.fixture
-def server(tmp_path, sandbox, plain_build, monkeypatch):
-    private, public = sshd.new_key()
-    variables = sandbox | plain_build.gpu_variables | {"GPULAB_HOME": plain_build.tracer.parents[2]}
-    server = sshd.Sshd(tmp_path / "server", public, variables).start()
-    server.target = f"{sshd.USER}@127.0.0.1:{server.port}"
-    (tmp_path / ".ssh").mkdir()
-    (tmp_path / ".ssh/known_hosts").write_text(f"[127.0.0.1]:{server.port} {server.host_key}\n")
-    (tmp_path / ".ssh/id_ed25519").write_text(private)
-    monkeypatch.setenv("HOME", str(tmp_path))
+def server(server, tmp_path, plain_build, monkeypatch):
+    """The same, with a GPU and the tracer already built."""
+    server.stop()
+    server.variables |= plain_build.gpu_variables | {"GPULAB_HOME": plain_build.tracer.parents[2]}
     monkeypatch.setattr(profile, "PAUSE_SECONDS", 0)
     monkeypatch.chdir(tmp_path)
-    yield server
-    server.stop()
+    return server.start()
 
 
 def run_session(server):

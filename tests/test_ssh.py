@@ -20,21 +20,6 @@ from tests.support.sessions import invoke, result_of
 pytestmark = pytest.mark.linux
 
 
-@pytest.fixture
-def server(tmp_path, sandbox, monkeypatch):
-    private, public = sshd.new_key()
-    server = sshd.Sshd(tmp_path / "server", public, sandbox).start()
-    server.target = f"{sshd.USER}@127.0.0.1:{server.port}"
-    server.known_hosts = tmp_path / ".ssh/known_hosts"
-    server.known_hosts.parent.mkdir()
-    authority = f"@cert-authority * {sshd.new_key()[1]}"
-    server.known_hosts.write_text(f"{authority}\n[127.0.0.1]:{server.port} {server.host_key}\n")
-    (tmp_path / ".ssh/id_ed25519").write_text(private)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    yield server
-    server.stop()
-
-
 def test_a_command_arrives_byte_for_byte_past_a_chatty_login_shell(server, tmp_path):
     (server.home / ".bashrc").write_text("printf 'Welcome!'; echo noise >&2\n")
     awkward = ["two words", "$HOME `id` $(id)", 'it\'s "quoted"', "é\n*", ""]

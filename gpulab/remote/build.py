@@ -26,14 +26,12 @@ HEADER_WHEELS = [
 ]
 
 
-def build(
-    sources: dict[str, str], compiler: str | None = None, flags: list[str] | None = None
-) -> dict[str, str]:
+def build(sources: dict[str, str], flags: list[str] | None = None) -> dict[str, str]:
     if platform.system() != "Linux":
         raise GpulabError(
             "The tracer needs Linux, as CUDA does.", "Use a lab, or --host USER@HOST."
         )
-    cxx = compiler or os.environ.get("CXX") or "g++"
+    cxx = os.environ.get("CXX") or "g++"
     has_compiler, compiler_version = ask(cxx, "--version")
     if not has_compiler:
         raise GpulabError(

@@ -82,8 +82,9 @@ def test_a_build_on_glibc_2_28_from_header_wheels_needs_nothing_newer(
 ):
     monkeypatch.setenv("CUDA_HOME", "/no/toolkit")
     compiler = next(programs.location("old-glibc-compiler").glob("bin/*-g++"))
+    monkeypatch.setenv("CXX", str(compiler))
     sources = read_sources("native", *TRACER_SOURCES)
-    library = build.build(sources, str(compiler), [*STRICT])["library"]
+    library = build.build(sources, STRICT)["library"]
 
     needs = output_of("objdump", "--private-headers", library)
     assert max(int(minor) for minor in re.findall(r"GLIBC_2\.(\d+)", needs)) <= 28
