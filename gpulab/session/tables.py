@@ -34,7 +34,13 @@ COUNTERS = [
 ]
 
 COLUMNS: dict[str, dict[str, pa.DataType]] = {
-    "kernels": {**_WORK, "name": TEXT, **dict.fromkeys(SHAPE, INT), "in_graph": FLAG},
+    "kernels": {
+        **_WORK,
+        "name": TEXT,
+        **dict.fromkeys(SHAPE, INT),
+        "in_graph": FLAG,
+        "stack": INT,  # where that of its launch does not tell, as in a graph
+    },
     "copies": {**_WORK, "bytes": LONG, "direction": TEXT, "host_memory": TEXT},
     "memsets": {**_WORK, "bytes": LONG},
     "calls": {
@@ -55,6 +61,8 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "time_ns": LONG,
     },
     "operators": {**_SPAN, "thread": LONG, "self_ns": LONG, "name": TEXT, "inputs": TEXT},
+    "samples": {**_SPAN, "thread": LONG, "state": TEXT, "holds_gil": FLAG, "stack": INT},
+    "events": {**_SPAN, "thread": LONG, "kind": TEXT, "detail": TEXT, "stack": INT},
     "frames": {"frame": INT, "caller": INT, "file": TEXT, "function": TEXT, "line": INT},
     "source_lines": {"file": TEXT, "line": INT, "text": TEXT},
     "threads": {"process": INT, "thread": LONG, "name": TEXT},
@@ -69,6 +77,7 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "stacks": TEXT,
         "cupti": TEXT,
         "rank": INT,
+        "steps": TEXT,  # what the hook took for them
     },
     "devices": {
         "process": INT,
@@ -121,6 +130,8 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
     "losses": {"process": INT, "reason": TEXT, "count": LONG},
     "warnings": {"message": TEXT},
 }
+# A frame with this function and no file follows the forward stack that caused a backward one.
+BACKWARD = "(backward)"
 SCHEMAS = {name: pa.schema(columns) for name, columns in COLUMNS.items()}
 RISING = ("start_ns", "correlation")
 
