@@ -118,9 +118,12 @@ def _prepare(target: Target, manifest: Manifest, plan: Plan) -> Context:
         raise GpulabError("The code has changed since this session began.", "Start a new session.")
     if target.facts.gpus and any(kind_of(name).uses_tracer for name in plan.passes):
         manifest.tracer = prepare.build_tracer(target)
+    sampler = manifest.tracer["library"] if manifest.tracer else None
+    if not sampler and any(kind_of(name).uses_sampler for name in plan.passes):
+        sampler = prepare.build_sampler(target)
     manifest.host = target.facts
     manifest.lab = target.recorded_lab
-    return Context(manifest, plan, program, tools, one_kernel, device)
+    return Context(manifest, plan, program, tools, one_kernel, device, sampler)
 
 
 def _content(workload: Workload) -> str | None:

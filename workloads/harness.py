@@ -4,7 +4,9 @@ import argparse
 import hashlib
 import itertools
 import json
+import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gpulab_hook import sampler
 from gpulab_hook.probes import Probes
 from torch import distributed
 
@@ -72,7 +75,8 @@ class Marks:
             yield
             duration_ns = time.perf_counter_ns() - began
         if self.keep:
-            self.ranges.append({"name": name, "start_ns": start_ns, "duration_ns": duration_ns})
+            timed = {"name": name, "start_ns": start_ns, "duration_ns": duration_ns}
+            self.ranges.append(timed | {"pid": os.getpid(), "thread": threading.get_native_id()})
 
 
 class Parser(argparse.ArgumentParser):
@@ -121,6 +125,7 @@ def run(parser: Parser, make_job: Callable[[Options, Marks], Job]) -> None:
         torch.set_float32_matmul_precision("high")
     torch.manual_seed(options.seed)
     marks = Marks(options.device, keep=bool(options.result))
+    sampler.start()  # before a loader forks its workers
     try:
         job = make_job(options, marks)
         folder = str(options.result.parent if options.result else Path.cwd())

@@ -5,7 +5,7 @@ from typing import cast
 
 from gpulab.analysis import basis
 from gpulab.analysis.names import short_names
-from gpulab.analysis.sources import THREAD_NAME, Sources
+from gpulab.analysis.sources import THREAD_NAME, Sources, line_key
 from gpulab.analysis.stacks import Measure, add_up, stacks
 from gpulab.analysis.totals import MOST_ROWS
 from gpulab.session.session import Session
@@ -55,7 +55,7 @@ def top_lines(session: Session, measure: Measure) -> list[Line]:
     for row in session.query(BY_STACK.format(schema)):
         line = sources.line(row["stack"])
         place = {**(line or NOWHERE), "thread": None if line else row["thread"]}
-        total = totals[tuple(place.values())]
+        total = totals[line_key(cast(Place, place))]
         total |= place | {"count": total["count"] + row["calls"], key: total[key] + row["total"]}
     return cast(list[Line], _ranked(list(totals.values()), key=key))
 

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterator
 
+import pyarrow as pa
+
+from gpulab.analysis import causes
+from gpulab.analysis.idle import account_for_gpu
 from gpulab.analysis.scope import while_measuring
 from gpulab.analysis.span_paths import SpanPaths
 from gpulab.analysis.stacks import Measure
@@ -31,6 +35,14 @@ SELECT 'other' AS kind, '(shorter operators)' AS name,
        sum(self_ns) - (SELECT coalesce(sum(total), 0) FROM stack_parts) AS total
 FROM {while_measuring("operators", or_all=True)}
 """
+IDLE = "SELECT stack, 'other' AS kind, name, 1 AS calls, total FROM idle_time"
+# Workers take no steps, so they go by those of the processes that do.
+RUNNING = """
+SELECT stack, count(*) AS calls, sum(duration_ns) AS total FROM {0}.samples, (
+    SELECT min(start_ns) AS first_ns, max(start_ns + duration_ns) AS last_ns
+    FROM {0}.steps WHERE NOT is_warmup
+) WHERE state = 'running' AND coalesce(start_ns BETWEEN first_ns AND last_ns, true) GROUP BY stack
+"""
 
 
 def _gpu_rows(session: Session) -> Iterator[str]:
@@ -49,11 +61,29 @@ def _operator_rows(session: Session) -> list[str]:
     return [SELF_TIME, UNNESTED_SELF_TIME]
 
 
+def _idle_rows(session: Session) -> list[str]:
+    accounts = account_for_gpu(session)
+    rows = [(c.stack, causes.TITLES[c.cause], ns) for c, ns in accounts.idle.items()]
+    rows.append((None, causes.TITLES[causes.UNEXPLAINED], sum(accounts.long_gaps)))
+    stack, name, total = zip(*rows, strict=True)
+    table = {"stack": pa.array(stack, pa.int32()), "name": name, "total": total}
+    session.register("idle_time", pa.table(table))
+    return [IDLE]
+
+
+def _running_rows(session: Session) -> list[str]:
+    return [RUNNING.format(session.pass_for("samples"))]
+
+
 GPU_TIME = Measure(
     "gpu", "GPU time", "nanoseconds", "launches", "measured_kernels", WORK, _gpu_rows
 )
 OPERATOR_TIME = Measure(
     "cpu", "Operator time", "nanoseconds", "calls", "operators", UNNESTED_SELF_TIME, _operator_rows
+)
+IDLE_TIME = Measure("idle", "Idle time", "nanoseconds", "causes", "kernels", IDLE, _idle_rows)
+CPU_TIME = Measure(
+    "python", "CPU time", "nanoseconds", "samples", "samples", RUNNING.format("main"), _running_rows
 )
 # Those of extra passes.
 MEASURES: list[Measure] = []
@@ -64,10 +94,18 @@ def own_measure(session: Session) -> Measure:
 
 
 def measures_of(session: Session) -> list[Measure]:
-    """Return the profile's own measure, if it has rows, and then those of the extra passes."""
-    return [each for each in (own_measure(session), *MEASURES) if session.has_rows(each.table)]
+    """Return the measures that a session has. The profile's own comes first."""
+    own, *extra = (
+        m if session.has_rows(m.table) else None for m in (own_measure(session), *MEASURES)
+    )
+    has_idle_stacks = session.work.lanes and session.is_stored("frames")
+    is_sampled = session.is_stored("samples") and session.query(
+        f"{_running_rows(session)[0]} LIMIT 1"
+    )
+    found = [own, IDLE_TIME if has_idle_stacks else None, CPU_TIME if is_sampled else None, *extra]
+    return [measure for measure in found if measure]
 
 
 def prefix(measure: Measure) -> str:
-    """Return what sets an extra measure's section and files apart from the profile's own."""
-    return f"{measure.name}-" if measure in MEASURES else ""
+    """Return what sets a measure's section and files apart from those of the profile's own."""
+    return "" if measure in (GPU_TIME, OPERATOR_TIME) else f"{measure.name}-"

@@ -2,8 +2,11 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from operator import itemgetter
+from typing import Any, cast
 
 from gpulab.remote.workspace.throwaway import COPY
 from gpulab.session.database import Database
@@ -13,9 +16,12 @@ from gpulab.session.tables import Row
 # PyTorch's own traces leave the site-packages folder out of a file's name.
 FRAMEWORK = re.compile(
     r"(^|/(site|dist)-packages/)(torch|triton|jax|jaxlib|cupy|numba)/|/torchinductor_|^<frozen "
+    r"|/\w\w/c[a-z2-7]{51}\.py$|^<eval_with_key>"
     r"|/lib/python3[.\d]*/(?!site-packages|dist-packages)|/libcu\w+\.so"
 )
 RUNTIME_FUNCTION = re.compile(r"(__|lib)?cuda(rt|[A-Z])|__device_stub|\?$")
+# A package's own command is no more the user's than the package is.
+INSTALLED = re.compile(r"/(site|dist)-packages/|/bin/[\w-]+$")
 HOOK = re.compile(r"(^|/)gpulab_hook/.*\.py$")
 # PyTorch puts a thread's ID before its name, which would keep the ranks' backward passes apart.
 THREAD_NAME = r"regexp_replace(threads.name, '^thread \d+ \((.+)\)$', '\1')"
@@ -35,20 +41,58 @@ class Sources:
         return {row["frame"]: row for row in self._session.query(f"FROM {self._schema}.frames")}
 
     def line(self, stack: int | None) -> Place | None:
-        """Return the place of the frame that a stack is charged to."""
-        if not (frame := self.charged_frame(stack)):
+        """Return the place that a stack is charged to, with the library's line beside it."""
+        if not (frames := self.charged_frames(stack)):
             return None
-        return Place(file=self.shown(frame["file"]), line=frame["line"], function=frame["function"])
+        own, *library = (
+            Place(file=self.shown(frame["file"]), line=frame["line"], function=frame["function"])
+            for frame in frames
+        )
+        return Place(**own, library=library[0]) if library else own
 
-    def charged_frame(self, stack: int | None) -> Row | None:
-        """Return the innermost frame outside the framework, or failing that the innermost."""
-        innermost = None
+    def costliest(self, costs: Iterable[tuple[int | None, float]]) -> Place | None:
+        """Return the line whose stacks cost most."""
+        return next((line for line, _ in self.by_line(costs) if line), None)
+
+    def by_line(
+        self, costs: Iterable[tuple[int | None, float]]
+    ) -> list[tuple[Place | None, float]]:
+        """Add up stacks' costs by line, the largest first. Each has its costliest library line."""
+        by_stack: dict[int | None, float] = defaultdict(float)
+        for stack, cost in costs:
+            by_stack[stack] += cost
+        lines: dict[object, dict[object, list[Any]]] = defaultdict(dict)
+        for stack, cost in by_stack.items():
+            line = self.line(stack)
+            own, *library = line_key(line) if line else (None,)
+            lines[own].setdefault(tuple(library), [line, 0])[1] += cost
+        totals = [
+            (max(each.values(), key=itemgetter(1))[0], sum(cost for _, cost in each.values()))
+            for each in lines.values()
+        ]
+        return sorted(totals, key=lambda total: -total[1])
+
+    def charged_frames(self, stack: int | None) -> list[Row]:
+        """Return the user's innermost frame and, if it is further in, a library's innermost.
+
+        A stack with neither gives its innermost frame of the framework.
+        """
+        framework: list[Row] = []
+        library: list[Row] = []
         for frame in self.outwards(stack):
             if frame["file"] and not HOOK.search(frame["file"]):
-                if self._is_users(frame):
-                    return frame
-                innermost = innermost or frame
-        return innermost
+                if self._is_framework(frame):
+                    framework = framework or [frame]
+                elif INSTALLED.search(frame["file"]):
+                    library = library or [frame]
+                else:
+                    return [frame, *library]
+        return library or framework
+
+    def is_users(self, frame: Row) -> bool:
+        file = frame["file"]
+        is_others = not file or HOOK.search(file) or INSTALLED.search(file)
+        return not (is_others or self._is_framework(frame))
 
     def outwards(self, stack: int | None) -> Iterator[Row]:
         """Yield a stack's frames, the innermost first."""
@@ -71,17 +115,27 @@ class Sources:
 
     @cached_property
     def _texts(self) -> dict[tuple[str | None, int], str]:
-        if not self._session.is_stored("source_lines", self._schema):
-            return {}
-        rows = self._session.query(f"FROM {self._schema}.source_lines")
+        passes = (n for n in self._session.passes if self._session.is_stored("source_lines", n))
+        rows = (row for name in passes for row in self._session.query(f"FROM {name}.source_lines"))
         return {(row["file"], row["line"]): row["text"] or "" for row in rows}
 
-    def _is_users(self, frame: Row) -> bool:
+    def _is_framework(self, frame: Row) -> bool:
         # Code that was generated, as Triton's launchers are, belongs to whoever called it.
         called_from = self.frames.get(frame["caller"], {}).get("file", "<string>")
         is_generated = frame["file"] == "<string>" and called_from != "<string>"
         is_stub = RUNTIME_FUNCTION.match(frame["function"]) is not None
-        return not (is_generated or is_stub or FRAMEWORK.search(frame["file"]))
+        return bool(is_generated or is_stub or FRAMEWORK.search(frame["file"]))
+
+
+def line_key(line: Place) -> tuple[object, ...]:
+    """Return what tells two places apart: the own line, and then any library's."""
+    own = line["file"], line["line"], line["function"], line.get("thread")
+    return (own, *line_key(line["library"])) if "library" in line else (own,)
+
+
+def own_line(line: Place) -> Place:
+    """Leave out the library's line."""
+    return cast(Place, {key: value for key, value in line.items() if key != "library"})
 
 
 def place(line: Place) -> str:
@@ -91,4 +145,5 @@ def place(line: Place) -> str:
             return f"the backward pass (thread {line['thread']})"
         return f"thread {line['thread']} (no stack)" if line["thread"] else "launch not recorded"
     number = f":{line['line']}" if line["line"] else ""
-    return f"{line['file'].rpartition('/')[2]}{number} {line['function']}"
+    library = f", in {place(line['library'])}" if "library" in line else ""
+    return f"{line['file'].rpartition('/')[2]}{number} {line['function']}{library}"

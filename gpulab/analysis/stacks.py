@@ -2,13 +2,12 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
 from gpulab.analysis.names import short_name
-from gpulab.analysis.sources import FRAMEWORK, HOOK, RUNTIME_FUNCTION, THREAD_NAME
+from gpulab.analysis.sources import FRAMEWORK, HOOK, INSTALLED, RUNTIME_FUNCTION, THREAD_NAME
 from gpulab.analysis.span_paths import PATHS
 from gpulab.session.session import Session
 from gpulab.session.summary_format import Unit
@@ -41,7 +40,6 @@ class Stack(NamedTuple):
     calls: int
 
 
-INSTALLED = re.compile(r"/(site|dist)-packages/")
 REST = Frame("(smaller stacks)", "other")
 MODULE = "nn.Module: "
 OWN = ("code", "library")

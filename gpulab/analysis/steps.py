@@ -20,6 +20,10 @@ WHERE NOT is_warmup AND process IN (SELECT process FROM measured_totals)
 MOST_UNSEEN = 0.25
 # Tracing lengthens short kernels, but not by this much.
 MOST_BUSY = 1.5
+FOUND_BY = """
+SELECT processes.steps FROM {0}.processes SEMI JOIN (FROM {0}.steps WHERE is_found) USING (process)
+ORDER BY process LIMIT 1
+"""
 STEP_TIMES = """
 SELECT time_ns AS duration_ns FROM {}.steps WHERE NOT is_warmup AND time_ns IS NOT NULL
 ORDER BY start_ns
@@ -41,6 +45,7 @@ def step_figures(session: Session) -> Steps:
     figures: Steps = {
         "basis": basis,
         "taken_from": session.steps_taken_from if basis == "step" else None,
+        "found_by": _found_by(session, timer) if basis == "step" else None,
         "timed_by": kind_name(timer),
         "on_gpu": basis == "step" and bool(clocks(session, timer) - {"cpu"}),
         **timed,
@@ -109,6 +114,11 @@ def _times(session: Session) -> tuple[str, list[int], list[int]]:
     if not is_timed:
         return "whole-process" if plain else "untimed", plain, []
     return "whole-process", plain, [_wall_time(session, session.profile)]
+
+
+def _found_by(session: Session, name: str) -> str | None:
+    rows = session.query(FOUND_BY.format(name))
+    return rows[0]["steps"] if rows else None
 
 
 def _gpu_figures(session: Session) -> GpuFigures:

@@ -55,6 +55,7 @@ def summarise(session: Session, hardware: Hardware | None = None) -> Summary:
     operators = None if kernels["count"] else hotspots.operator_figures(session)
     has_operators = operators and operators["count"]
     steps, counters = step_figures(session), counter_figures(session)
+    case = Case(session, steps, counters, hardware or Hardware())
     summary: Summary = {
         "format_version": FORMAT_VERSION,
         "session": str(session.folder),
@@ -66,6 +67,8 @@ def summarise(session: Session, hardware: Hardware | None = None) -> Summary:
         "copies": _total(session, "copies"),
         "memsets": _total(session, "memsets"),
         "steps": steps,
+        "budget": case.budget.by_cause(),
+        "budget_by_phase": case.budget.by_phase(),
         "load": load_figures(session),
         "top_kernels": hotspots.top_kernels(session),
         "top_lines": hotspots.top_lines(session, GPU_TIME),
@@ -75,7 +78,7 @@ def summarise(session: Session, hardware: Hardware | None = None) -> Summary:
         "passes": _passes(session.manifest),
         "unsafe_to_share": session.manifest.unsafe_to_share,
         "warnings": trace_warnings(session, steps) + _warnings(session, steps),
-        "findings": findings.find(Case(session, steps, counters, hardware or Hardware())),
+        "findings": findings.find(case),
     }
     if extra := [measure for measure in MEASURES if session.has_rows(measure.table)]:
         summary["measures"] = [hotspots.measure_figures(session, measure) for measure in extra]

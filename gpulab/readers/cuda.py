@@ -18,6 +18,8 @@ CALL_KINDS = {
     "memset": re.compile(r"Memset(?!Node)"),
     "capture": re.compile(r"Stream(Begin|End)Capture"),
     "sync": re.compile(r"Synchronize"),
+    "memory": re.compile(r"Malloc|(Mem|Host)Alloc|Free|Host(Un)?[Rr]egister|Mem(Create|Map|Unmap)"),
+    "load": re.compile(r"(Module|Library)Load|GraphInstantiate|GraphExecUpdate"),
 }
 VERSION_SUFFIX = re.compile(r"(_v\d+|_pt[sd][sz])+$")
 # CUPTI reports these as overhead too, but the program pays them with no profiler as well.

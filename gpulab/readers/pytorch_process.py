@@ -12,9 +12,8 @@ from gpulab.readers.cuda import ApiTotals, coded
 from gpulab.readers.nesting import ANNOTATION, OPERATOR, PYTHON, Frames, Nest, Spans
 from gpulab.readers.pytorch_events import Document
 from gpulab.readers.pytorch_rows import Rows
-from gpulab.session.arrays import groups
+from gpulab.session.arrays import FOREVER, groups
 from gpulab.session.clock_checks import DAY_NS, SECOND_NS
-from gpulab.session.spans import FOREVER
 from gpulab.session.tables import Batch, TableWriter
 
 FEWEST_EVENTS = 20

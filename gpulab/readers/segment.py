@@ -37,6 +37,8 @@ LAYOUTS = {
     12: Layout("range_ends", 2, 2),
     13: Layout("losses", 2),
     14: Layout("timeline", 2),
+    15: Layout("captures", 2),
+    16: Layout("samples", 4, 1),
 }
 
 

@@ -11,11 +11,11 @@ from gpulab.readers.demangle import demangle
 from gpulab.readers.opening import open_maybe_gzipped
 from gpulab.readers.segment import Damage, Rows, read_chunks
 from gpulab.readers.trace_process import TracedProcess
-from gpulab.session.tables import SHAPE, Batch, TableWriter
+from gpulab.session.tables import BACKWARD, SHAPE, Batch, Row, TableWriter
 
 PATTERN = "trace-*.gpulab*"
 
-CALL_KINDS = pa.array(["unknown", "launch", "copy", "memset", "sync", "range"])
+CALL_KINDS = pa.array(["unknown", "launch", "copy", "memset", "sync", "range", "memory", "load"])
 # CUPTI's codes. An array lives on the device.
 DIRECTIONS = pa.array(["unknown", "HtoD", "DtoH", "DtoD", "HtoH", "PtoP"])
 DIRECTION_OF_CODE = np.array([0, 1, 2, 1, 2, 3, 3, 3, 3, 4, 5])
@@ -25,36 +25,78 @@ IDENTITY = ("host", "pid", "started_ns")
 
 
 def read_traces(paths: Sequence[Path], tables: TableWriter) -> None:
-    """Read any number of processes and their segments, each file up to any damage."""
-    trace = _Trace(tables)
-    for path in sorted(paths):
-        segment = _Segment(trace)
-        with open_maybe_gzipped(path) as file:
-            try:
-                for table, rows in read_chunks(file):
-                    getattr(segment, table)(rows)
-            except (Damage, EOFError) as damage:
-                tables.add("warnings", message=f"{path.name} was read only in part: {damage}.")
-            except (IndexError, OverflowError, pa.ArrowInvalid):
-                message = f"{path.name} was read only in part: it holds impossible values."
-                tables.add("warnings", message=message)
-    for process in trace.processes.values():
-        process.write(tables)
+    trace = Trace(tables)
+    trace.read(paths)
+    trace.write_processes()
 
 
-class _Trace:
-    """What the files share."""
+class Trace:
+    """What the files share. `compiled` has the rows of the probe compiled_sources."""
 
-    def __init__(self, tables: TableWriter) -> None:
+    def __init__(self, tables: TableWriter, compiled: Sequence[Row] = ()) -> None:
         self.tables = tables
-        self.processes: dict[tuple[str | None, ...], TracedProcess] = {}
+        self._processes: dict[tuple[str | None, ...], TracedProcess] = {}
         self._frames: dict[tuple[int | None, str, str, int], int] = {}
+        self._launchers = {(r["file"], r["line"]): r["stack"] for r in compiled if "file" in r}
+        self._kernels = {row["kernel"]: row for row in compiled if "kernel" in row}
+        self._compiled_from: dict[int | None, int | None] = {}  # for a frame in generated code
+
+    def read(self, paths: Sequence[Path]) -> None:
+        """Read any number of processes and their segments, each file up to any damage."""
+        for path in sorted(paths, key=lambda path: ("-samples-" in path.name, path)):
+            segment = _Segment(self)
+            with open_maybe_gzipped(path) as file:
+                try:
+                    for table, rows in read_chunks(file):
+                        getattr(segment, table)(rows)
+                except (Damage, EOFError) as damage:
+                    message = f"{path.name} was read only in part: {damage}."
+                    self.tables.add("warnings", message=message)
+                except (IndexError, OverflowError, pa.ArrowInvalid):
+                    message = f"{path.name} was read only in part: it holds impossible values."
+                    self.tables.add("warnings", message=message)
+
+    def write_processes(self) -> None:
+        for process in self._processes.values():
+            process.write(self.tables)
 
     def process(self, facts: dict[str, str]) -> TracedProcess:
         identity = tuple(facts.get(key) for key in IDENTITY)
-        return self.processes.setdefault(identity, TracedProcess(len(self.processes)))
+        return self._processes.setdefault(identity, TracedProcess(len(self._processes)))
+
+    def process_with(self, pid: str, host: str | None = None) -> TracedProcess:
+        """Return the latest process with this ID, for a file that knows no more of it."""
+        for (its_host, its_pid, _), process in reversed(self._processes.items()):
+            if its_pid == pid and host in (None, its_host):
+                return process
+        process = self.process({"pid": pid, **({"host": host} if host else {})})
+        process.facts["pid"] = pid
+        return process
 
     def frame(self, caller: int | None, file: str, function: str, line: int) -> int:
+        """Number a frame. One in generated code goes under the source that it was made from."""
+        origin = self._compiled_from.get(caller)
+        if function == BACKWARD and origin:  # it is that of the whole compiled region
+            caller, origin = origin, None
+        if source := self._launchers.get((file, line)):
+            origin, caller = caller, self.stack(source, caller)
+        frame = self._number(caller, file, function, line)
+        if origin:
+            self._compiled_from[frame] = origin
+        return frame
+
+    def stack(self, frames: Sequence[Sequence[Any]], caller: int | None = None) -> int | None:
+        """Number a stack of the hook's, whose outermost frame comes first."""
+        for file, function, line in frames:
+            caller = self._number(caller, file, function, line or 0)
+        return caller
+
+    def stack_of_kernel(self, name: str) -> int:
+        if not (row := self._kernels.get(name)):
+            return 0
+        return self.stack(row["stack"] + [("", BACKWARD, 0)] * row["is_backward"]) or 0
+
+    def _number(self, caller: int | None, file: str, function: str, line: int) -> int:
         key = (caller, file, function, line)
         if key not in self._frames:
             frame = self._frames[key] = len(self._frames) + 1
@@ -68,13 +110,14 @@ class _Trace:
 class _Segment:
     """One file, with a method for each of its tables. Its IDs count from 1 and end with it."""
 
-    def __init__(self, trace: _Trace) -> None:
+    def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._known_process: TracedProcess | None = None
         self._strings = [""]
         self._frames = [0]
         self._sites = np.zeros((1, 6), np.int64)
-        self._shapes = np.zeros((1, 12), np.int64)
+        self._shapes = np.zeros((1, 13), np.int64)  # each with its stack
+        self._is_samplers = False
 
     def strings(self, texts: list[str]) -> None:
         self._strings += texts
@@ -92,10 +135,20 @@ class _Segment:
         self._sites = np.concatenate([self._sites, rows])
 
     def shapes(self, rows: Rows) -> None:
-        self._shapes = np.concatenate([self._shapes, rows])
+        stacks = [self._trace.stack_of_kernel(self._strings[name]) for name in rows[:, 0].tolist()]
+        self._shapes = np.concatenate([self._shapes, np.c_[rows, stacks]])
+
+    def captures(self, rows: Rows) -> None:
+        for shape, frame in rows.tolist():
+            self._shapes[shape, -1] = self._shapes[shape, -1] or self._frames[frame]
 
     def facts(self, rows: Rows) -> None:
         facts = {self._strings[key]: self._strings[value] for key, value in rows.tolist()}
+        if "sampler" in facts:
+            self._known_process = self._trace.process_with(facts.get("pid", ""), facts.get("host"))
+            self._process.facts = facts | self._process.facts
+            self._is_samplers = True
+            return
         self._known_process = self._known_process or self._trace.process(facts)
         self._process.facts |= facts
         number, records_before = facts.get("segment", "0"), facts.get("records_before", "0")
@@ -117,10 +170,17 @@ class _Segment:
         self._extend("calls", rows, columns | {"stack": pa.array(stack, mask=stack == 0)})
 
     def kernels(self, rows: Rows) -> None:
-        name, device, stream, *shape, in_graph = self._shapes[rows[:, 3]].T
+        name, device, stream, *shape, in_graph, stack = self._shapes[rows[:, 3]].T
         columns = {"name": self._texts(name, symbols=True), "device": device, "stream": stream}
         columns |= dict(zip(SHAPE, shape, strict=True))
-        self._extend("kernels", rows, columns | {"in_graph": in_graph != 0})
+        columns |= {"in_graph": in_graph != 0, "stack": pa.array(stack, mask=stack == 0)}
+        self._extend("kernels", rows, columns)
+
+    def samples(self, rows: Rows) -> None:
+        _, thread, _, state, _, stack = self._use_sites(rows[:, 2])
+        columns = {"start_ns": rows[:, 0], "duration_ns": rows[:, 1], "thread": thread}
+        columns |= {"state": self._texts(state), "holds_gil": rows[:, 3] != 0, "stack": stack}
+        self._trace.tables.extend("samples", {"process": self._process.number, **columns})
 
     def copies(self, rows: Rows) -> None:
         device, stream, size, kind, source, target = rows[:, 3:].T
@@ -149,7 +209,8 @@ class _Segment:
         self._process.losses |= dict(rows.tolist())
 
     def timeline(self, rows: Rows) -> None:
-        self._process.follow(rows)
+        if not self._is_samplers:
+            self._process.follow(rows)
 
     @property
     def _process(self) -> TracedProcess:

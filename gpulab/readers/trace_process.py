@@ -57,7 +57,7 @@ class TracedProcess:
             captured_ns=min(self.captured_ns, 2**62),
             cupti=cupti or None,
             rank=int(rank) if rank.isdecimal() and len(rank) < 9 else None,
-            **{key: facts.get(key) for key in ("host", "program", "capture", "stacks")},
+            **{key: facts.get(key) for key in ("host", "program", "capture", "stacks", "steps")},
         )
         for device, columns in self.devices.items():
             tables.add("devices", process=process, device=device, **columns)

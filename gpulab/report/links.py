@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import quote, urlencode
 
 from gpulab.analysis.names import short_name
+from gpulab.analysis.sources import own_line
 from gpulab.analysis.subjects import Link, line_link, subject
 from gpulab.session.folder import REPORT
 from gpulab.session.summary_format import Summary
@@ -23,8 +24,11 @@ def kernel_subjects(name: str) -> list[str]:
 def mentions(summary: Summary, kernels: list[Row], spans: Iterable[str]) -> list[Link]:
     """List what a verdict or a finding may name in backticks. Of equal labels, the first counts."""
     places = [finding["source"] for finding in summary["findings"] if finding["source"]]
+    places += [cost["source"] for cost in summary["budget"] if cost["source"]]
+    places += summary["top_lines"]
+    libraries = [line["library"] for line in places if "library" in line]
     return [
-        *map(line_link, [*places, *summary["top_lines"]]),
+        *map(line_link, [*places, *map(own_line, places), *libraries]),
         *(Link(row["short_name"], subject("kernel", row["name"])) for row in kernels),
         *(Link(short_name(row["name"]), kernel_subjects(row["name"])[1]) for row in kernels),
         *(Link(name, subject("range", name)) for name in spans),

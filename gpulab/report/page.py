@@ -3,10 +3,17 @@
 from gpulab.analysis import basis, flame, series, totals
 from gpulab.analysis.basis import Basis
 from gpulab.analysis.launchers import Launchers
-from gpulab.analysis.measures import GPU_TIME, OPERATOR_TIME, measures_of, prefix
+from gpulab.analysis.measures import (
+    CPU_TIME,
+    GPU_TIME,
+    IDLE_TIME,
+    OPERATOR_TIME,
+    measures_of,
+    prefix,
+)
 from gpulab.analysis.sources import Sources
 from gpulab.analysis.timeline import timeline
-from gpulab.report import kernel_table, links, wording
+from gpulab.report import budget_table, kernel_table, links, wording
 from gpulab.report.document import render_page
 from gpulab.report.passes import outcomes
 from gpulab.report.repeat import command_to_repeat
@@ -70,6 +77,8 @@ def render(session: Session, summary: Summary) -> str:
         bases=bases,
         lacks_work=wording.is_incomplete(summary) or len(session.work.lost["process"]) > 0,
         verdict=verdict(summary),
+        by_cause=budget_table.by_cause(summary),
+        by_phase=budget_table.by_phase(summary),
         figures=wording.figures(summary),
         cautions=wording.cautions(summary),
         passes=outcomes(session.manifest),
@@ -94,6 +103,9 @@ def render(session: Session, summary: Summary) -> str:
 def _bases(session: Session, on_host: dict[str, totals.Totals | None]) -> dict[str, Basis]:
     """Return what each table and measure was summed over. A tool's own totals know no steps."""
     bases = {GPU_TIME.name: basis.of_work(session)}
+    bases[IDLE_TIME.name] = bases[GPU_TIME.name]._replace(gpus=1)
+    if session.is_stored("samples"):
+        bases[CPU_TIME.name] = basis.of_host(session, "samples", session.pass_for("samples"))
     for key, found in on_host.items():
         if found and key in ("ranges", "operators"):
             bases[key] = basis.of_host(session, key, found.source)

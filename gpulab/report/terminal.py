@@ -13,7 +13,7 @@ from rich.text import Text
 from gpulab.analysis.basis import Basis
 from gpulab.analysis.sources import place
 from gpulab.progress import new_console, plain
-from gpulab.report import wording
+from gpulab.report import budget_table, wording
 from gpulab.report.document import FORMATS
 from gpulab.report.verdict import verdict
 from gpulab.session.folder import REPORT
@@ -22,6 +22,7 @@ from gpulab.units import format_bytes, format_share, format_time
 
 ROWS = 5
 EXPLAINED = 3
+SMALLEST_SHARE = 0.005
 
 
 def print_summary(summary: Summary) -> None:
@@ -37,6 +38,7 @@ def print_summary(summary: Summary) -> None:
         grid.add_row(figure.label, Text(figure.value, "bold"), Text(figure.note, "dim"))
     console.print(grid)
     _print_notes(console, wording.cautions(summary))
+    _print_budget(console, summary)
 
     operators = summary["operators"]["top"] if summary["operators"] else []
     basis = wording.basis_of(summary)
@@ -68,6 +70,29 @@ def print_summary(summary: Summary) -> None:
     ]
     _print_notes(console, [*problems, *filter(None, [wording.unsafe_files(summary)])])
     console.print(f"\nReport: {Path(summary['session']) / REPORT}", soft_wrap=True)
+
+
+def _print_budget(console: Console, summary: Summary) -> None:
+    if not (parts := budget_table.by_cause(summary)):
+        return
+    table = Table(box=None, pad_edge=False)
+    table.add_column(f"Where {wording.period(summary)} goes", no_wrap=True)
+    for heading in ("share", "time"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    room = max(12, console.width - 20 - max(len(part.title) for part in parts))
+    has_lines = any(part.lines for part in parts)
+    table.add_column("above all at" * has_lines, no_wrap=True, overflow="ellipsis", max_width=room)
+    small = [part for part in parts if part.share < SMALLEST_SHARE]
+    rest = budget_table.Part("The rest", sum(p.ns for p in small), sum(p.share for p in small), [])
+    for part in [*(part for part in parts if part not in small), *[rest] * bool(small)]:
+        where = plain(place(part.lines[0][0])) if part.lines else ""
+        table.add_row(part.title, format_share(part.share), format_time(part.ns), Text(where))
+    console.print()
+    console.print(table)
+    if phases := budget_table.by_phase(summary):
+        console.print(
+            f"By phase: {', '.join(f'{p.title} {format_share(p.share)}' for p in phases)}"
+        )
 
 
 def _print_notes(console: Console, notes: Sequence[str]) -> None:

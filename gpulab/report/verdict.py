@@ -1,12 +1,14 @@
 """What is slow, where, and what to try, in a sentence or two."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpulab.analysis.sources import place
+from gpulab.analysis import causes
+from gpulab.analysis.sources import own_line, place
 from gpulab.analysis.steps import overfills_step
 from gpulab.report.wording import is_incomplete, period
-from gpulab.session.summary_format import Operators, RankedFinding, Steps, Summary
+from gpulab.session.summary_format import Operators, Place, RankedFinding, Steps, Summary
 from gpulab.units import format_share, format_time
 
 LONGEST_NAME = 60
@@ -25,11 +27,9 @@ class Verdict(NamedTuple):
 
 
 def verdict(summary: Summary) -> Verdict:
-    if summary["operators"]:
-        return _of_operators(summary["operators"], summary["steps"])
-    if not summary["top_kernels"]:
-        return _of_timing(summary["steps"])
     finding = next((one for one in summary["findings"] if one["most_saved_ns"]), None)
+    if not summary["top_kernels"]:
+        return _of_finding(summary, finding) if finding else _without_gpu(summary)
     if is_incomplete(summary) or overfills_step(summary["steps"]):
         flaw = "is incomplete" if is_incomplete(summary) else "has more work than fits in a step"
         held = " ".join(_of_finding(summary, finding)) if finding else _hotspot(summary)
@@ -40,6 +40,8 @@ def verdict(summary: Summary) -> Verdict:
     busy = summary["steps"]["gpu_busy_share"]
     if busy is not None and busy < MOSTLY_BUSY and not _explains_much(summary, finding):
         idles = f"The GPU idles for {format_share(1 - busy)} of {period(summary)}"
+        if detail := _largest_cost(summary, skipped=causes.ON_GPU):
+            return Verdict(f"{idles}.", f"{detail} {_hotspot(summary)}")
         return Verdict(
             f"{idles}, and no known fault says why.",
             f"{_hotspot(summary)} {IDLE_HINTS.get(summary['steps']['basis'], LONGEST_GAP)}",
@@ -54,6 +56,27 @@ def verdict(summary: Summary) -> Verdict:
         works = f"The GPU is busy for {format_share(busy)} of {period(summary)}"
         headline = f"{works}, and no known fault costs time."
     return Verdict(headline, _hotspot(summary))
+
+
+def _without_gpu(summary: Summary) -> Verdict:
+    largest = _largest_cost(summary)
+    if summary["operators"]:
+        headline, detail = _of_operators(summary["operators"], summary["steps"])
+        return Verdict(headline, f"{largest} {detail}".strip())
+    headline, detail = _of_timing(summary["steps"])
+    return Verdict(headline, largest or detail)
+
+
+def _largest_cost(summary: Summary, skipped: Sequence[str] = ()) -> str:
+    """Name the budget's largest cause, if that is known."""
+    costs = [cost for cost in summary["budget"] if cost["cause"] not in skipped]
+    if not costs or (cause := costs[0]["cause"]) in (causes.UNEXPLAINED, causes.START_UP):
+        return ""
+    share = (
+        sum(cost["ns"] for cost in costs if cost["cause"] == cause) / summary["steps"]["mean_ns"]
+    )
+    where = f", above all at {_line(line)}" if (line := costs[0]["source"]) else ""
+    return f"{causes.TITLES[cause]} takes {format_share(share)} of {period(summary)}{where}."
 
 
 def _of_operators(operators: Operators, steps: Steps) -> Verdict:
@@ -75,7 +98,7 @@ def _of_timing(steps: Steps) -> Verdict:
 
 
 def _of_finding(summary: Summary, finding: RankedFinding) -> Verdict:
-    where = f", above all at {_code(place(finding['source']))}" if finding["source"] else ""
+    where = f", above all at {_line(finding['source'])}" if finding["source"] else ""
     change = re.split(r"(?<=[^.]\.) (?=[A-Z`])", finding["advice"], maxsplit=1)[0]
     saved_ns, whole_ns = finding["most_saved_ns"], _whole_ns(summary)
     cost = format_time(saved_ns)
@@ -98,10 +121,15 @@ def _hotspot(summary: Summary) -> str:
     top = summary["top_kernels"][0]
     detail = f"{format_share(top['share'])} of kernel time goes to {_code(top['short_name'])}"
     if line := next((line for line in summary["top_lines"] if line["file"]), None):
-        detail += f"; the costliest line is {_code(place(line))}"
+        detail += f"; the costliest line is {_line(line)}"
     if summary["copies"]["total_ns"] > summary["kernels"]["total_ns"]:
         detail = f"Copies take longer than kernels. {detail}"
     return f"{detail}."
+
+
+def _line(line: Place) -> str:
+    library = f", in {_code(place(line['library']))}" if "library" in line else ""
+    return f"{_code(place(own_line(line)))}{library}"
 
 
 def _code(name: str) -> str:

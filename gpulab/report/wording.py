@@ -136,7 +136,9 @@ def _time_figures(steps: Steps, ranks: int) -> list[Figure]:
     if steps["basis"] == "step":
         count = f"{steps['count']:,}{f' over all {ranks:,} ranks' if ranks > 1 else ''}"
         spread = f"{format_time(steps['min_ns'])} to {format_time(steps['max_ns'])}"
-        return [Figure("Step time", time, f"mean of {count}, {source}; {spread}")]
+        timed = Figure("Step time", time, f"mean of {count}, {source}; {spread}")
+        found, _, where = (steps["found_by"] or "").partition(", ")
+        return [timed, Figure("Steps are", found, where)] if found else [timed]
     label = "Captured windows" if steps["basis"] == "windows" else "Whole process"
     return [Figure(label, time, f"{source}; no steps are marked")]
 

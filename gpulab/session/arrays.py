@@ -11,6 +11,9 @@ Array = npt.NDArray[Any]
 Columns = dict[str, Array]
 
 
+FOREVER = 2**63 - 1
+
+
 class Labels:
     """Numbers the distinct rows of a table that arrives in batches, and keeps them in `table`."""
 
@@ -50,9 +53,36 @@ class Spans:
             return np.zeros(len(starts), np.int64)
         return np.asarray(self._covered_by(ends) - self._covered_by(starts))
 
+    def inside(self) -> Columns:
+        """Return the union as intervals that are in order and apart."""
+        return only({"start_ns": self._starts, "end_ns": self._ends}, self._ends > self._starts)
+
+    def outside(self) -> Columns:
+        inside = self.inside()
+        starts, ends = np.r_[-FOREVER, inside["end_ns"]], np.r_[inside["start_ns"], FOREVER]
+        return {"start_ns": starts, "end_ns": ends}
+
     def _covered_by(self, times: Array) -> Array:
         last = np.searchsorted(self._starts, times, "right") - 1
         return np.where(last < 0, 0, self._covered[last] - np.maximum(0, self._ends[last] - times))
+
+
+def intersect(spans: Columns, others: Columns) -> Columns:
+    """Cut spans to their parts within `others`, which are in order and apart.
+
+    Each part keeps its span's columns, and has the place of its `other`.
+    """
+    first = np.searchsorted(others["end_ns"], spans["start_ns"], "right")
+    counts = (np.searchsorted(others["start_ns"], spans["end_ns"]) - first).clip(0)
+    parts = only(spans, np.repeat(np.arange(len(counts)), counts))
+    other = np.arange(counts.sum()) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+    parts["start_ns"] = np.maximum(parts["start_ns"], others["start_ns"][other])
+    parts["end_ns"] = np.minimum(parts["end_ns"], others["end_ns"][other])
+    return only(parts | {"other": other}, parts["end_ns"] > parts["start_ns"])
+
+
+def union(*spans: Columns) -> "Spans":
+    return Spans(*(np.concatenate([each[key] for each in spans]) for key in ("start_ns", "end_ns")))
 
 
 def integers(column: pa.Array, missing: int = -1) -> Array:

@@ -56,9 +56,11 @@ class Database:
         return [name for name in self.passes if source_of(name).role is role]
 
     def pass_for(self, table: str) -> str:
-        """Name the pass whose table is the main one: the profile, or else an extra pass."""
+        """Name the pass whose table is the main one: an extra pass's, or else the profile."""
         extras = [name for name in self.with_role(Role.EXTRA) if table in source_of(name).tables]
-        return extras[0] if extras and not self.is_stored(table, self.profile) else self.profile
+        # Only the profile's own rows have the clock of its kernels.
+        is_own = self.is_stored(table, self.profile) and self.is_stored("kernels", self.profile)
+        return extras[0] if extras and not is_own else self.profile
 
     def pass_with(self, table: str, condition: str = "true", untraced: bool = False) -> str | None:
         """Name the best pass in which this table has such a row, a baseline first if `untraced`."""

@@ -67,12 +67,22 @@ def _join(rows: Columns, batch: pa.RecordBatch, calls: Columns, callers: Labels)
     rows["has_launch"][:] = is_known = (calls["key"][call] == key) & has_id
     rows["launched_ns"][:] = calls["start_ns"][call]
     rows["caller"][:] = calls["caller"][call]
+    if "stack" in batch.schema.names and batch["stack"].null_count < len(batch):
+        _use_own_stacks(rows, batch["stack"], is_known, callers)
     if not is_known.all():
         has_next = has_id & (calls["key"][call] >> ID_BITS == key >> ID_BITS)
         latest = np.where(has_next, rows["launched_ns"], rows["start_ns"])
         rows["launched_ns"][~is_known] = np.minimum(latest, rows["start_ns"])[~is_known]
         rows["caller"][~is_known] = callers.number(batch.filter(~is_known))
     return np.asarray(call[is_known])
+
+
+def _use_own_stacks(rows: Columns, stacks: pa.Array, is_known: Array, callers: Labels) -> None:
+    """Give work that has a stack of its own a caller with that, and the thread of its launch."""
+    places = np.flatnonzero(np.asarray(stacks.is_valid()) & is_known)
+    own = callers.table.take(rows["caller"][places]).drop_columns("stack")
+    for batch in own.append_column("stack", stacks.take(places)).combine_chunks().to_batches():
+        rows["caller"][places] = callers.number(batch)
 
 
 def _without_work(session: Database, calls: Columns, has_work: Array) -> Columns:

@@ -27,6 +27,7 @@ SOURCES = {
     "trace": Source(Role.PROFILE, "gpulab's tracer", ("kernels",), is_our_tracer=True),
     "nsys": Source(Role.PROFILE, "Nsight Systems", ("kernels", "api_totals")),
     "torch": Source(Role.PROFILE, "torch.profiler", ("kernels", "operators", "memory")),
+    "sample": Source(Role.EXTRA, "gpulab's sampler", ("samples", "events"), is_our_tracer=True),
     "ncu": Source(Role.COUNTERS, "Nsight Compute", ("kernels", "counters", "rules")),
 }
 

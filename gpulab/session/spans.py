@@ -4,10 +4,9 @@ from array import array
 
 import numpy as np
 
-from gpulab.session.arrays import Array
+from gpulab.session.arrays import FOREVER, Array
 
 MOST_DEPTH = 1000
-FOREVER = 2**63 - 1
 
 
 class SpanTree:

@@ -18,6 +18,7 @@ class Place(TypedDict):
     line: int | None
     function: str | None
     thread: NotRequired[str | None]  # for work without a stack
+    library: NotRequired["Place"]  # the line inside an installed package that this one led to
 
 
 class Hotspot(Total, total=False):
@@ -31,6 +32,17 @@ class Line(Place, total=False):
     total_ns: int
     total_bytes: int  # instead, for a measure in bytes
     share: float
+
+
+class Cost(TypedDict):
+    cause: str
+    ns: int
+    source: Place | None
+
+
+class PhaseCost(TypedDict):
+    phase: str
+    ns: int
 
 
 class Operators(Total):
@@ -63,6 +75,7 @@ class GpuFigures(TypedDict):
 class Steps(Spread, GpuFigures):
     basis: str
     taken_from: str | None  # where the steps are not the file's own marks
+    found_by: str | None  # what the hook took for them
     timed_by: str
     on_gpu: bool
     profiled_time_ns: int | None
@@ -116,6 +129,8 @@ class Summary(TypedDict):
     copies: Total
     memsets: Total
     steps: Steps
+    budget: list[Cost]  # each of the two adds up to steps.mean_ns
+    budget_by_phase: list[PhaseCost]
     load: Row | None  # the columns of the table `load`, and `timed_by`
     top_kernels: list[Hotspot]
     top_lines: list[Line]

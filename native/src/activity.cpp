@@ -44,11 +44,12 @@ std::string uuid_of(const DeviceRecord& device) {
 }  // namespace
 
 Activity::Activity(const CuptiLibrary& cupti, Recorder& recorder, const Window& window,
-                   const Correlations& correlations)
+                   const Correlations& correlations, const Origins& origins)
     : cupti_(cupti),
       recorder_(recorder),
       window_(window),
       correlations_(correlations),
+      origins_(origins),
       next_size_(kFirstBuffer) {}
 
 void Activity::lend(uint8_t** buffer, size_t* size) {
@@ -144,13 +145,15 @@ int64_t Activity::read(const CUpti_Activity& record) {
   const auto keep_kernel = [&](const KernelRecord& k, const Span& span, Stream stream) {
     probe_kernel(span.correlation, text(k.name), span.start, span.end - span.start, stream.device,
                  stream.id);
-    recorder_.kernel(span, {text(k.name),
-                            stream,
-                            {k.gridX, k.gridY, k.gridZ},
-                            {k.blockX, k.blockY, k.blockZ},
-                            k.registersPerThread,
-                            k.staticSharedMemory + k.dynamicSharedMemory,
-                            k.graphNodeId != 0});
+    recorder_.kernel(span,
+                     {text(k.name),
+                      stream,
+                      {k.gridX, k.gridY, k.gridZ},
+                      {k.blockX, k.blockY, k.blockZ},
+                      k.registersPerThread,
+                      k.staticSharedMemory + k.dynamicSharedMemory,
+                      k.graphNodeId != 0},
+                     origins_.of_graph_node(k.graphNodeId));
   };
   const auto keep_copy = [&](const auto& copy, const Span& span, Stream stream) {
     recorder_.copy(span, {stream, copy.bytes, copy.copyKind, copy.srcKind, copy.dstKind});

@@ -9,6 +9,7 @@
 
 #include "correlations.h"
 #include "cupti_library.h"
+#include "origins.h"
 #include "recorder.h"
 #include "window.h"
 
@@ -17,7 +18,7 @@ namespace gpulab {
 class Activity {
  public:
   Activity(const CuptiLibrary& cupti, Recorder& recorder, const Window& window,
-           const Correlations& correlations);
+           const Correlations& correlations, const Origins& origins);
 
   void lend(uint8_t** buffer, size_t* size);
   void take_back(uint8_t* buffer, size_t filled);
@@ -49,6 +50,7 @@ class Activity {
   Recorder& recorder_;
   const Window& window_;
   const Correlations& correlations_;
+  const Origins& origins_;
   std::atomic<size_t> next_size_;
   std::atomic<bool> has_lent_{false};
   std::optional<uint32_t> first_gpu_;

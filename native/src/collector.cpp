@@ -26,13 +26,30 @@ constexpr const char* kSignsOfAGraph[] = {"cuGraphCreate*", "cuGraphInstantiate*
 // is what keeps tracing cheap: PyTorch makes a dozen other calls for each launch. Matching by name
 // also finds the variants that a CUPTI newer than our headers has.
 constexpr std::pair<const char*, SiteKind> kHooks[] = {
-    {"cuLaunchKernel*", SiteKind::kLaunch},    {"cuLaunchCooperativeKernel*", SiteKind::kLaunch},
-    {"cuGraphLaunch*", SiteKind::kLaunch},     {"cuMemcpy*", SiteKind::kCopy},
-    {"cuMemset*", SiteKind::kMemset},          {"cuCtxSynchronize*", SiteKind::kSync},
-    {"cuStreamSynchronize*", SiteKind::kSync}, {"cuEventSynchronize*", SiteKind::kSync}};
+    {"cuLaunchKernel*", SiteKind::kLaunch},
+    {"cuLaunchCooperativeKernel*", SiteKind::kLaunch},
+    {"cuGraphLaunch*", SiteKind::kLaunch},
+    {"cuMemcpy*", SiteKind::kCopy},
+    {"cuMemset*", SiteKind::kMemset},
+    {"cuCtxSynchronize*", SiteKind::kSync},
+    {"cuStreamSynchronize*", SiteKind::kSync},
+    {"cuEventSynchronize*", SiteKind::kSync},
+    // These are rare, and can hold a thread up for milliseconds.
+    {"cuMemAlloc*", SiteKind::kMemory},
+    {"cuMemFree*", SiteKind::kMemory},
+    {"cuMemHostAlloc*", SiteKind::kMemory},
+    {"cuMemHost*egister*", SiteKind::kMemory},
+    {"cuMemCreate", SiteKind::kMemory},
+    {"cuMemMap", SiteKind::kMemory},
+    {"cuMemSetAccess", SiteKind::kMemory},
+    {"cuMemUnmap", SiteKind::kMemory},
+    {"cuMemRelease", SiteKind::kMemory},
+    {"cuModuleLoad*", SiteKind::kLoad},
+    {"cuLibraryLoad*", SiteKind::kLoad},
+    {"cuGraphInstantiate*", SiteKind::kLoad},
+    {"cuGraphExecUpdate*", SiteKind::kLoad}};
 // Not recorded, but they give away threads that never launch: a loader's pinning, NCCL's watchdog.
-constexpr const char* kSignsOfLife[] = {"cuEventQuery*", "cuStreamQuery*", "cuEventRecord*",
-                                        "cuMem*Alloc*",  "cuMemFree*",     "cuMemHostRegister*"};
+constexpr const char* kSignsOfLife[] = {"cuEventQuery*", "cuStreamQuery*", "cuEventRecord*"};
 constexpr uint32_t kCallbackIdsToTry = CUPTI_DRIVER_TRACE_CBID_SIZE + 512;
 
 // CUPTI_ACTIVITY_ATTR_PER_THREAD_ACTIVITY_BUFFER, which older headers lack.
@@ -56,13 +73,13 @@ Collector::Collector(const Settings& settings, Recorder& recorder, Window& windo
       recorder_(recorder),
       window_(window),
       cupti_(settings.cupti_path),
-      stacks_(stack_source(settings.stacks)),
-      activity_(cupti_, recorder, window, correlations_),
+      origins_(stack_source(settings.stacks)),
+      activity_(cupti_, recorder, window, correlations_, origins_),
       // Windows that the program opens come too often for it to pay.
       may_detach_(settings.detach && capture_ == Capture::kTimed && cupti_.version >= kCupti12_6) {
   recorder.fact("cupti_path", cupti_.path);
   recorder.fact("cupti_version", std::to_string(cupti_.version));
-  recorder.fact("stacks", stacks_->name());
+  recorder.fact("stacks", origins_.name());
   the_collector = this;
 }
 
@@ -169,6 +186,10 @@ void Collector::subscribe() {
     if (result != CUPTI_ERROR_INVALID_PARAMETER || id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel)
       cupti_.check(result, "cuptiEnableCallback");
   }
+  // Without these, a graph's kernels have only the stack of its launch.
+  for (const auto id :
+       {CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED})
+    cupti_.cuptiEnableCallback(1, subscriber_, CUPTI_CB_DOMAIN_RESOURCE, id);
   if (cupti_.version >= kCupti12_4) {
     // A flush retires a thread's own buffer. A shared one stays open on a GPU that never idles.
     uint8_t on = 1;
@@ -248,9 +269,18 @@ inline void Collector::on_call(const Api& api, const CUpti_CallbackData& call) {
     // The stack is read on the way out, when the GPU already has its work.
     const Span span{static_cast<int64_t>(start), now_ns(), correlations_.widen(call.correlationId)};
     if (api.kind == SiteKind::kLaunch) probe_launch(span.correlation, api.name.c_str());
-    recorder_.call(span, api.kind, api.name, *stacks_);
+    recorder_.call(span, api.kind, api.name, origins_.of_this_call());
   }
   if (api.kind == SiteKind::kSync) detach_if_wanted();
+}
+
+// Instantiating a graph clones its nodes, and the kernels' records name the clones.
+void Collector::on_graph_node(const CUpti_GraphData& graph, bool is_clone) {
+  uint64_t node = 0, original = 0;
+  if (cupti_.cuptiGetGraphNodeId(graph.node, &node) != CUPTI_SUCCESS) return;
+  if (!is_clone) return origins_.note_graph_node(node);
+  if (cupti_.cuptiGetGraphNodeId(graph.originalNode, &original) == CUPTI_SUCCESS)
+    origins_.note_clone(node, original);
 }
 
 void Collector::on_control(Control control) {
@@ -268,6 +298,11 @@ void Collector::callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id
                          const void* data) {
   guarded([&] {
     Collector* self = the_collector;
+    if (self && domain == CUPTI_CB_DOMAIN_RESOURCE) {
+      const void* graph = static_cast<const CUpti_ResourceData*>(data)->resourceDescriptor;
+      return self->on_graph_node(*static_cast<const CUpti_GraphData*>(graph),
+                                 id == CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED);
+    }
     if (!self || domain != CUPTI_CB_DOMAIN_DRIVER_API || id >= self->apis_.size()) return;
     const Api& api = self->apis_[id];
     const auto& call = *static_cast<const CUpti_CallbackData*>(data);

@@ -4,7 +4,6 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -12,9 +11,9 @@
 #include "activity.h"
 #include "correlations.h"
 #include "cupti_library.h"
+#include "origins.h"
 #include "recorder.h"
 #include "settings.h"
-#include "stack.h"
 #include "window.h"
 
 namespace gpulab {
@@ -65,6 +64,7 @@ class Collector {
   void note_caller(const Api& api);
   void detach_if_wanted();
   void on_call(const Api& api, const CUpti_CallbackData& call);
+  void on_graph_node(const CUpti_GraphData& graph, bool is_clone);
   void on_control(Control control);
 
   static void CUPTIAPI callback(void*, CUpti_CallbackDomain, CUpti_CallbackId, const void*);
@@ -75,7 +75,7 @@ class Collector {
   Recorder& recorder_;
   Window& window_;
   const CuptiLibrary cupti_;
-  const std::unique_ptr<StackSource> stacks_;
+  Origins origins_;
   Correlations correlations_;
   Activity activity_;
   std::vector<Api> apis_;  // by callback ID

@@ -19,6 +19,7 @@ namespace gpulab {
   X(cuptiEnableCallback)               \
   X(cuptiFinalize)                     \
   X(cuptiGetCallbackName)              \
+  X(cuptiGetGraphNodeId)               \
   X(cuptiGetResultString)              \
   X(cuptiGetVersion)                   \
   X(cuptiSubscribe)                    \

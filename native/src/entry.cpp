@@ -1,10 +1,8 @@
-// The library's only exported symbols.
+// What CUDA and NVTX look up in the library. Its only other symbols are those of sampler.cpp.
 
 #include "guest.h"
 #include "nvtx.h"
 #include "tracer.h"
-
-#define GPULAB_EXPORT extern "C" __attribute__((visibility("default")))
 
 // The CUDA driver calls this inside cuInit when CUDA_INJECTION64_PATH names the library. It
 // reports success whatever happened: the program must run on.

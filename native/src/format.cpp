@@ -4,6 +4,7 @@ namespace gpulab {
 namespace {
 
 constexpr uint32_t kFormatVersion = 1;
+constexpr uint32_t kDefinitionsFirst[] = {1, 2, 3, 4, 15, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 16};
 
 constexpr std::array<uint32_t, 256> kCrcTable = [] {
   std::array<uint32_t, 256> table{};
@@ -27,11 +28,11 @@ void append_u32(std::string& out, uint32_t value) {
 
 }  // namespace
 
-std::array<std::string_view, 14> Batch::payloads() const {
-  return {strings,        frames.bytes(),  sites.bytes(),        shapes.bytes(),
-          facts.bytes(),  devices.bytes(), calls.bytes(),        kernels.bytes(),
-          copies.bytes(), memsets.bytes(), range_begins.bytes(), range_ends.bytes(),
-          losses.bytes(), timeline.bytes()};
+std::array<std::string_view, 16> Batch::payloads() const {
+  return {strings,        frames.bytes(),   sites.bytes(),        shapes.bytes(),
+          facts.bytes(),  devices.bytes(),  calls.bytes(),        kernels.bytes(),
+          copies.bytes(), memsets.bytes(),  range_begins.bytes(), range_ends.bytes(),
+          losses.bytes(), timeline.bytes(), captures.bytes(),     samples.bytes()};
 }
 
 size_t Batch::size() const {
@@ -43,9 +44,9 @@ size_t Batch::size() const {
 std::string Batch::encode() const {
   std::string out;
   out.reserve(size() + payloads().size() * 3 * sizeof(uint32_t));
-  uint32_t table = 0;
-  for (const std::string_view payload : payloads()) {
-    ++table;
+  const auto tables = payloads();
+  for (const uint32_t table : kDefinitionsFirst) {
+    const std::string_view payload = tables[table - 1];
     if (payload.empty()) continue;
     const size_t chunk = out.size();
     append_u32(out, table);

@@ -8,7 +8,17 @@
 
 namespace gpulab {
 
-enum class SiteKind : uint8_t { kNone, kLaunch, kCopy, kMemset, kSync, kRange };
+enum class SiteKind : uint8_t {
+  kNone,
+  kLaunch,
+  kCopy,
+  kMemset,
+  kSync,
+  kRange,
+  kMemory,
+  kLoad,
+  kSample
+};
 enum class Moment { kAlive, kOpened, kClosed, kExited };
 enum class Loss { kQueueFull, kCuptiDropped, kUnfinished, kDiskCap, kCount };
 
@@ -57,12 +67,14 @@ struct Batch {
   Table<2, 2> range_ends;    // time, range
   Table<2> losses;           // reason, count since the process began
   Table<2> timeline;         // time, moment
+  Table<2> captures;         // shape, frame
+  Table<4, 1> samples;       // time, duration, site, holds the GIL
 
   size_t size() const;
   std::string encode() const;
 
  private:
-  std::array<std::string_view, 14> payloads() const;
+  std::array<std::string_view, 16> payloads() const;
 };
 
 std::string file_header();

@@ -11,6 +11,14 @@
 
 namespace gpulab {
 
+std::string host_name() {
+  char name[65] = "";
+  gethostname(name, sizeof name - 1);
+  std::string text = name;
+  std::replace(text.begin(), text.end(), '/', '_');
+  return text;
+}
+
 void diagnose(std::string_view message) {
   static std::atomic<bool> said{false};
   if (said.exchange(true)) return;

@@ -7,7 +7,10 @@
 #include <cstdint>
 #include <ctime>
 #include <exception>
+#include <string>
 #include <string_view>
+
+#define GPULAB_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace gpulab {
 
@@ -17,6 +20,9 @@ inline int64_t now_ns() {
   clock_gettime(CLOCK_REALTIME, &time);
   return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
 }
+
+// Safe in a file's name.
+std::string host_name();
 
 // Prints the first message that a process is given, on standard error, and no other.
 void diagnose(std::string_view message);

@@ -4,35 +4,14 @@
 // deadlock. None is needed: this thread's frames cannot change while the thread is in here, and
 // they keep their code objects alive. Nothing is written, not even a reference count.
 
-#include <dlfcn.h>
-
-#include <cstdio>
-#include <cstring>
-
 #include "hash.h"
-#include "python_layout.h"
+#include "python_objects.h"
 #include "stack.h"
-#include "utf8.h"
 
 namespace gpulab {
 namespace {
 
-using Address = const char*;
-
-template <typename T = Address>
-T field(Address object, int offset) {
-  T value;
-  memcpy(&value, object + offset, sizeof value);
-  return value;
-}
-
-template <typename T>
-T symbol(const char* name) {
-  return reinterpret_cast<T>(dlsym(RTLD_DEFAULT, name));
-}
-
 struct Interpreter {
-  const char* (*version)() = symbol<decltype(version)>("Py_GetVersion");
   int (*is_initialized)() = symbol<decltype(is_initialized)>("Py_IsInitialized");
   Address (*this_thread)() = symbol<decltype(this_thread)>("PyGILState_GetThisThreadState");
   int (*line_at)(Address, int) = symbol<decltype(line_at)>("PyCode_Addr2Line");
@@ -41,8 +20,8 @@ struct Interpreter {
 
 class PythonStacks : public StackSource {
  public:
-  PythonStacks(const Interpreter& python, const PythonLayout& layout, std::string version)
-      : python_(python), layout_(layout), version_(std::move(version)) {}
+  PythonStacks(const Interpreter& python, const PythonLayout& layout, std::string name)
+      : python_(python), layout_(layout), name_(std::move(name)) {}
 
   // A code object's address alone will not do: the next one often lands where a freed one was.
   // From 3.12 on each has a serial number; before that, only its contents tell them apart.
@@ -54,20 +33,15 @@ class PythonStacks : public StackSource {
     std::vector<Frame> frames;
     walk([&](Address frame, Address code, int offset) {
       if (!has_started(frame, code, offset)) return;
-      frames.push_back({utf8(field(code, layout_.code.file)), utf8(field(code, layout_.code.name)),
-                        python_.line_at(code, offset)});
+      frames.push_back({utf8(text(field(code, layout_.code.file))),
+                        utf8(text(field(code, layout_.code.name))), python_.line_at(code, offset)});
     });
     return frames;
   }
 
-  std::string name() const override { return "python " + version_; }
+  std::string name() const override { return name_; }
 
  private:
-  struct Text {
-    std::string_view bytes;
-    size_t width;
-  };
-
   Address innermost_frame() const {
     // Finalisation clears this flag before it frees the frames of daemon threads.
     if (!python_.is_initialized()) return nullptr;
@@ -136,54 +110,19 @@ class PythonStacks : public StackSource {
     return key;
   }
 
-  Text text(Address object) const {
-    const auto state = field<uint8_t>(object, kTextState);
-    const size_t width = state >> 2 & 7;
-    const bool compact = state >> 5 & 1, ascii = state >> 6 & 1;
-    const Address data = !compact ? field(object, layout_.text.compact_size)
-                         : ascii  ? object + layout_.text.ascii_size
-                                  : object + layout_.text.compact_size;
-    return {{data, field<size_t>(object, kObjectLength) * width}, width};
-  }
-
-  std::string utf8(Address object) const {
-    const auto [bytes, width] = text(object);
-    std::string out;
-    for (size_t at = 0; at < bytes.size(); at += width) {
-      uint32_t point = 0;
-      memcpy(&point, &bytes[at], width);
-      append_utf8(out, point);
-    }
-    return out;
-  }
+  Text text(Address object) const { return text_of(object, object, layout_); }
 
   const Interpreter python_;
   const PythonLayout layout_;
-  const std::string version_;
+  const std::string name_;
 };
 
 }  // namespace
 
 std::unique_ptr<StackSource> python_stacks() {
-  const Interpreter python;
-  if (!python.version || !python.is_initialized || !python.this_thread || !python.line_at ||
-      !python.code_type) {
-    return std::make_unique<NoStacks>("no Python in the process");
-  }
-  const std::string banner = python.version();
-  const std::string version = banner.substr(0, banner.find(' '));
-  const bool free_threaded = banner.find("free-threading") != std::string::npos;
-  const bool released = version.find_first_not_of("0123456789.+") == std::string::npos;
-  for (const PythonLayout& layout : kPythonLayouts) {
-    // The size rules out builds whose objects carry extra fields.
-    if (released && !free_threaded &&
-        version.find("3." + std::to_string(layout.minor) + ".") == 0 &&
-        field<long>(python.code_type, kTypeBasicSize) == layout.code.size) {
-      return std::make_unique<PythonStacks>(python, layout, version);
-    }
-  }
-  return std::make_unique<NoStacks>("unsupported Python " + version +
-                                    (free_threaded ? " (free-threaded)" : ""));
+  const auto [layout, name] = this_python();
+  if (!layout) return std::make_unique<NoStacks>(name);
+  return std::make_unique<PythonStacks>(Interpreter(), *layout, name);
 }
 
 }  // namespace gpulab

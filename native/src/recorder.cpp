@@ -57,11 +57,13 @@ __attribute__((cold, noinline)) void Recorder::call_from_new_site(const Span& sp
   if (admit()) calls_.push_back({span, define_site(key, kind, api, "", frames)});
 }
 
-void Recorder::kernel(const Span& span, const KernelShape& s) {
+void Recorder::kernel(const Span& span, const KernelShape& s, const StackSource& captured) {
+  const uint64_t origin = captured.fingerprint();
   const uint64_t key =
-      key_of(kShapes, s.name, s.stream.device, s.stream.id, s.grid[0], s.grid[1], s.grid[2],
+      key_of(kShapes, origin, s.name, s.stream.device, s.stream.id, s.grid[0], s.grid[1], s.grid[2],
              s.block[0], s.block[1], s.block[2], s.registers, s.shared_bytes, s.in_graph);
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
+  const auto frames = origin ? frames_if_new(key, captured, lock) : std::vector<Frame>();
   if (!admit()) return;
   uint32_t shape = ids_.find(key);
   if (!shape) {
@@ -69,8 +71,32 @@ void Recorder::kernel(const Span& span, const KernelShape& s) {
                       s.grid[2], s.block[0], s.block[1], s.block[2], s.registers, s.shared_bytes,
                       s.in_graph);
     shape = assign(kShapes, key);
+    if (origin) batch_.captures.add(shape, stack_id(frames));
   }
   batch_.kernels.add(span.start, span.correlation, span.end - span.start, shape);
+}
+
+void Recorder::sample(const Sample& s, const StackSource& stack) {
+  const uint64_t key = key_of(kSites, s.thread, s.state, stack.fingerprint());
+  std::unique_lock lock(mutex_);
+  const std::vector<Frame> frames = frames_if_new(key, stack, lock);
+  if (!admit()) return;
+  uint32_t site = ids_.find(key);
+  if (!site) {
+    batch_.sites.add(SiteKind::kSample, s.thread, string_id(s.thread_name), string_id(s.state), 0,
+                     stack_id(frames));
+    site = assign(kSites, key);
+  }
+  batch_.samples.add(s.time, s.duration, site, s.holds_gil);
+}
+
+std::vector<Frame> Recorder::frames_if_new(uint64_t key, const StackSource& stack,
+                                           std::unique_lock<SpinLock>& lock) {
+  if (ids_.find(key)) return {};
+  lock.unlock();
+  std::vector<Frame> frames = stack.frames();
+  lock.lock();
+  return frames;
 }
 
 void Recorder::copy(const Span& span, const Copy& copy) {

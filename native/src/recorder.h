@@ -42,6 +42,13 @@ struct Copy {
   uint8_t kind, from, to;  // CUPTI's codes
 };
 
+struct Sample {
+  int64_t time, duration;
+  long thread;
+  std::string_view thread_name, state;
+  bool holds_gil;
+};
+
 struct Device {
   uint32_t id;
   std::string name;
@@ -58,7 +65,9 @@ class Recorder {
 
   // `api` must outlive the recorder.
   void call(const Span& span, SiteKind kind, const std::string& api, const StackSource& stacks);
-  void kernel(const Span& span, const KernelShape& shape);
+  // `captured` is the stack that put the kernel in its graph. Its fingerprint is zero if unknown.
+  void kernel(const Span& span, const KernelShape& shape, const StackSource& captured);
+  void sample(const Sample& sample, const StackSource& stack);
   void copy(const Span& span, const Copy& copy);
   void memset(const Span& span, Stream stream, uint64_t bytes);
   void range_begin(uint64_t range, std::string_view domain, std::string_view name);
@@ -90,6 +99,8 @@ class Recorder {
   bool admit_after_measuring();
   void call_from_new_site(const Span& span, uint64_t key, SiteKind kind, const std::string& api,
                           const StackSource& stacks);
+  std::vector<Frame> frames_if_new(uint64_t key, const StackSource& stack,
+                                   std::unique_lock<SpinLock>& lock);
   uint32_t assign(Catalogue catalogue, uint64_t key);
   uint32_t string_id(std::string_view text);
   uint32_t stack_id(const std::vector<Frame>& frames);

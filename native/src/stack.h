@@ -27,7 +27,7 @@ class StackSource {
   // Innermost first.
   virtual std::vector<Frame> frames() const = 0;
 
-  virtual std::string name() const = 0;
+  virtual std::string name() const { return ""; }
 };
 
 // Yields no frames in a program with no Python, or with an interpreter of unknown layout.

@@ -34,14 +34,6 @@ std::atomic<Tracer*> the_tracer{nullptr};
 std::atomic<bool> creation_failed{false};
 std::mutex creation_mutex;
 
-std::string host_name() {
-  char name[65] = "";
-  gethostname(name, sizeof name - 1);
-  std::string text = name;
-  std::replace(text.begin(), text.end(), '/', '_');
-  return text;
-}
-
 std::string file_stem(const Settings& settings, int64_t started_ns) {
   return (settings.run.empty() ? "" : settings.run + "@") + host_name() + "-" +
          std::to_string(getpid()) + "-" + std::to_string(started_ns);

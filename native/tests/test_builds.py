@@ -64,6 +64,8 @@ def test_only_the_entry_points_are_exported(plain_build):
     assert [line.split()[0] for line in symbols.splitlines()] == [
         "InitializeInjection",
         "InitializeInjectionNvtx2",
+        "gpulab_start_sampling",
+        "gpulab_stop_sampling",
     ]
 
 

@@ -8,10 +8,17 @@ from playbooks.passes.kind import PassKind
 from playbooks.passes.ncu import NCU
 from playbooks.passes.nsys import NSYS
 from playbooks.passes.pytorch import TORCH
-from playbooks.passes.tracer import BASELINE, TRACE
+from playbooks.passes.tracer import BASELINE, SAMPLE, TRACE
 
 # In the order in which they run.
-PASSES = {"baseline": BASELINE, "trace": TRACE, "nsys": NSYS, "ncu": NCU, "torch": TORCH}
+PASSES = {
+    "baseline": BASELINE,
+    "trace": TRACE,
+    "sample": SAMPLE,
+    "nsys": NSYS,
+    "ncu": NCU,
+    "torch": TORCH,
+}
 
 
 def kind_of(name: str) -> PassKind:

@@ -25,7 +25,7 @@ def choose(target: Target, manifest: Manifest, plan: Plan) -> None:
         plan.passes = [name for name, kind in PASSES.items() if device in kind.usual_on]
         plan.optional = [name for name in plan.passes if kind_of(name).is_extra]
         if manifest.workload.model and not on_gpu:
-            plan.optional = []  # there, the torch pass is the profile
+            plan.optional.remove("torch")  # there, it is the profile
         for name in list(plan.passes):
             if manifest.workload.ready and (reason := kind_of(name).not_for_servers):
                 leave_out(manifest, plan, name, reason)

@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from gpulab.project import read_sources
+from gpulab.readers.hook_files import FOUND_STEPS, RESULT, found_steps
 from gpulab.remote.runner.control import CONTROL
 from gpulab.remote.runner.job_types import Job, Run, Server
 from gpulab.session import step_names
@@ -17,9 +18,8 @@ from gpulab.session.manifest import Manifest, Plan
 from gpulab.session.tables import Row, TableWriter
 from playbooks.staging.program import Program
 
-RESULT = "result.json"
 PROBED = "probes-*.json"  # what the probes found in each process of a user's program
-FOUND_STEPS = "steps-*.jsonl"
+OF_JAX = ("gradient steps", "jit calls")
 # How much longer than under our tracer a program may take to do as much under Nsight Systems.
 SLOWER, EXTRA_SECONDS = 1.5, 5
 NO_KERNELS = """Likely causes:
@@ -47,28 +47,31 @@ class Context:
     tools: dict[str, Tool]
     one_kernel: list[str]  # a command that launches a kernel and ends
     device: str | None
+    sampler: str | None = None  # its library on the host
     probes: Sequence[str] = ()  # those of the pass that is being planned
 
     def has(self, name: str) -> bool:
         return (Path(self.plan.folder) / name / TABLES).is_dir()
 
     @property
-    def steps_found(self) -> int:
-        """The most that the hook has measured in one process, in the passes so far."""
+    def found_steps(self) -> list[Row]:
+        """Those that the hook has measured in one process, in the pass that had most."""
         files = Path(self.plan.folder).glob(f"*/{FOUND_STEPS}")
-        return max((path.read_text().count(step_names.FOUND_STEP) for path in files), default=0)
+        each = (
+            [s for s in found_steps(path) if s["name"] == step_names.FOUND_STEP]
+            for path in sorted(files)
+        )
+        return max(each, key=len, default=[])
 
     @property
     def step_source(self) -> str | None:
-        """What the baseline took for steps, which a pass of fewer steps might not get to see."""
-        files = Path(self.plan.folder).glob(f"baseline/{FOUND_STEPS}")
-        steps = [step for path in files for step in json_lines(path)]
-        return steps[-1]["source"] if steps else None
+        """What was taken for steps, which a pass of fewer steps might not get to see."""
+        return next((step["source"] for step in self.found_steps), None)
 
     @property
     def can_start_profilers(self) -> bool:
         """Whether the program will call cudaProfilerStart for us once it is warm."""
-        return self.program.built_in or self.steps_found > 0
+        return self.program.built_in or self.step_source not in (None, *OF_JAX)
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class PassKind:
     not_for_servers: str | None = None  # why it does not, for a server
     runs: int = 1  # of the workload
     uses_tracer: bool = False
+    uses_sampler: bool = False
     needs_gpu: bool = False
     is_extra: bool = False  # the report can do without it
     partial_results: str | None = None  # a pattern for files that are of use after a failure
@@ -93,12 +97,9 @@ class PassKind:
     if_empty: Mapping[str, str] = field(default_factory=dict)
 
 
-def json_lines(path: Path) -> list[Row]:
-    """Read the hook's rows, without a last one that was cut short."""
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
-
-
-def workload_run(context: Context, folder: str, most_steps: int | None = None) -> Run:
+def workload_run(
+    context: Context, folder: str, most_steps: int | None = None, marks_steps: bool = True
+) -> Run:
     """Plan a run that warms the workload up, measures it with the pass's probes, and ends it."""
     workload, program, probes = context.manifest.workload, context.program, context.probes
     steps, duration = workload.steps, workload.duration_seconds
@@ -123,6 +124,7 @@ def workload_run(context: Context, folder: str, most_steps: int | None = None) -
         "duration_seconds": None if steps else duration,
         "source": context.step_source,
         "probes": probes,
+        "marks_steps": marks_steps,
         "step_name": step_names.STEP,
         "warmup_name": step_names.WARMUP,
     }

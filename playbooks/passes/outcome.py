@@ -19,7 +19,7 @@ from playbooks.targets.prepare import GET_HEADERS
 OUT_OF_GPU_MEMORY = (
     "CUDA out of memory|NVML_SUCCESS == r INTERNAL ASSERT|No available memory for the cache blocks"
 )
-CAPTURED = {"kernels": "GPU work", "operators": "operator"}
+CAPTURED = {"kernels": "GPU work", "operators": "operator", "samples": "Python stack"}
 
 
 class NothingCaptured(GpulabError):

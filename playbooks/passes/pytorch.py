@@ -15,7 +15,7 @@ A program that ends within its warm-up needs a smaller --warmup."""
 
 
 def _job(context: Context, folder: str) -> Job:
-    steps = min(MOST_STEPS, context.steps_found or MOST_STEPS)
+    steps = min(MOST_STEPS, len(context.found_steps) or MOST_STEPS)
     return {"runs": [workload_run(context, folder, steps)]}
 
 

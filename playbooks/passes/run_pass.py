@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gpulab.errors import GpulabError, HostUnreachable
 from gpulab.progress import OnLine, say, stage, warn
+from gpulab.readers.hook_files import RESULT
 from gpulab.readers.load import parse_load
 from gpulab.readers.telemetry import read_telemetry
 from gpulab.remote import files
@@ -20,12 +21,14 @@ from gpulab.session.folder import TABLES
 from gpulab.session.manifest import Manifest, Pass, Plan
 from gpulab.session.tables import TableWriter
 from playbooks.passes import kind_of, outcome, source_lines
-from playbooks.passes.kind import RESULT, Context, hook_files
+from playbooks.passes.kind import Context, hook_files
 from playbooks.passes.output import end_of
 from playbooks.staging import secrets
 from playbooks.targets.target import Target
 
-NO_OTHER_TOOL = dict.fromkeys(["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH", "GPULAB_HOOK"])
+NO_OTHER_TOOL = dict.fromkeys(
+    ["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH", "GPULAB_HOOK", "GPULAB_SAMPLER"]
+)
 RUNNING, UNFETCHED = "running", "unfetched"
 
 

@@ -1,4 +1,4 @@
-"""The table `source_lines`: the code around each line that launched work in a pass.
+"""The table `source_lines`: the code around each line that launched work or took time in a pass.
 
 Only a pass that has just run is given one. The files that an imported trace or a stored session
 names are never read, since those could be any of the user's.
@@ -22,7 +22,13 @@ from playbooks.staging.program import Program
 
 TABLE = "source_lines"
 MOST_PLACES = 500
-CALLERS = "SELECT stack, sum(duration_ns)::BIGINT AS ns FROM {}.calls GROUP BY stack ORDER BY stack"
+STACKS = """
+SELECT stack, sum(duration_ns)::BIGINT AS ns FROM (
+    SELECT stack, duration_ns FROM {0}.calls UNION ALL SELECT stack, duration_ns FROM {0}.kernels
+    UNION ALL SELECT stack, duration_ns FROM {0}.samples
+    UNION ALL SELECT stack, greatest(duration_ns, 1e9) FROM {0}.events
+) GROUP BY stack ORDER BY stack
+"""
 
 
 def keep(agent: Agent, folder: Path, name: str, workload: Workload, program: Program) -> None:
@@ -49,12 +55,12 @@ def keep(agent: Agent, folder: Path, name: str, workload: Workload, program: Pro
 def _wanted(
     session: Database, sources: Sources, name: str, program: Program
 ) -> dict[str, excerpts.Wanted]:
-    """Choose the lines of each file, around those whose CUDA calls took longest."""
+    """Choose the lines of each file, around those that took longest."""
     places: Counter[tuple[str, int]] = Counter()
-    for row in session.query(CALLERS.format(name)):
-        frame = sources.charged_frame(row["stack"])
-        if frame and frame["line"] and posixpath.isabs(frame["file"]):
-            places[frame["file"], frame["line"]] += row["ns"] or 0
+    for row in session.query(STACKS.format(name)):
+        for frame in sources.charged_frames(row["stack"]):
+            if frame["line"] and posixpath.isabs(frame["file"]):
+                places[frame["file"], frame["line"]] += row["ns"] or 0
     lines: dict[str, set[int]] = defaultdict(set)
     for (file, line), _ in places.most_common(MOST_PLACES):
         lines[file].update(range(line - AROUND, line + AROUND + 1))

@@ -1,23 +1,16 @@
-"""The baseline and trace passes, which both inject our library."""
+"""The passes that run our own library: baseline, trace, and sample for a host with no GPU."""
 
 import json
-from pathlib import Path
 
-from gpulab.readers import trace
+from gpulab.readers.hook_files import read_pass
 from gpulab.remote.runner.control import CONTROL
 from gpulab.remote.runner.job_types import Job
 from gpulab.remote.runner.stop_conditions import WINDOW
-from gpulab.session.tables import Row, TableWriter
-from playbooks.passes.kind import (
-    FOUND_STEPS,
-    RESULT,
-    Context,
-    PassKind,
-    json_lines,
-    workload_run,
-)
+from playbooks.passes.kind import Context, PassKind, workload_run
 
-GPU_STEPS = "gpu-steps-*.jsonl"
+SAMPLING_PROBES = ["samples", "events"]
+NO_SAMPLER = "the sampler needs Linux and g++ on the host"
+NO_SAMPLES = "It needs CPython 3.10 to 3.14, and steps that last some milliseconds in all."
 WHOLE_RUN = "Check GPULAB_CAPTURE, or capture the whole run: --env GPULAB_CAPTURE=all"
 ADVICE = {
     **dict.fromkeys(["was never entered", "Start was never called"], WHOLE_RUN),
@@ -27,7 +20,7 @@ ADVICE = {
 
 def _baseline(context: Context, folder: str) -> Job:
     """Plan a run with NVTX alone: the library times the step marks and never loads CUPTI."""
-    run, workload = workload_run(context, folder), context.manifest.workload
+    run, workload = workload_run(context, folder, marks_steps=False), context.manifest.workload
     if context.manifest.tracer:
         warmup = 1 if workload.warmup is None else workload.warmup
         run["env"] |= {
@@ -39,8 +32,18 @@ def _baseline(context: Context, folder: str) -> Job:
     return {"runs": [run]}
 
 
-def _trace(context: Context, folder: str) -> Job:
+def _sample(context: Context, folder: str) -> Job:
+    """Plan a run with the sampler. The hook opens its window, or for a server the runner."""
     job = _baseline(context, folder)
+    env = job["runs"][0]["env"]
+    gate = f"{folder}/{CONTROL}/{WINDOW}"
+    env["GPULAB_SAMPLER"] = json.dumps({"library": context.sampler, "folder": folder, "gate": gate})
+    env.setdefault("GPULAB_HOOK", "{}")
+    return job
+
+
+def _trace(context: Context, folder: str) -> Job:
+    job = _sample(context, folder)
     env = job["runs"][0]["env"]
     env["CUDA_INJECTION64_PATH"] = env["NVTX_INJECTION64_PATH"]
     if context.manifest.workload.ready:
@@ -48,35 +51,32 @@ def _trace(context: Context, folder: str) -> Job:
     return job
 
 
-def _read_trace(folder: Path, tables: TableWriter) -> None:
-    trace.read_traces(list(folder.glob(trace.PATTERN)), tables)
-    for path in folder.glob(GPU_STEPS):
-        for step in json_lines(path):
-            tables.add("gpu_steps", **step)
-
-
-def _read_baseline(folder: Path, tables: TableWriter) -> None:
-    """Read the steps, by the clock of the hook or of a built-in workload if there is no NVTX."""
-    if any(folder.glob(trace.PATTERN)):
-        return _read_trace(folder, tables)
-    processes: dict[object, list[Row]] = {
-        path: json_lines(path) for path in sorted(folder.glob(FOUND_STEPS))
-    }
-    if (folder / RESULT).exists():
-        for timed in json.loads((folder / RESULT).read_bytes())["ranges"]:
-            processes.setdefault(timed.get("rank"), []).append(timed)
-    for process, ranges in enumerate(filter(None, processes.values())):
-        rank = str(ranges[0].get("rank"))
-        rank_number = int(rank) if rank.isdecimal() else None
-        tables.add("processes", process=process, capture="all", rank=rank_number)
-        for timed in ranges:
-            tables.add("ranges", process=process, domain="", **timed)
-    return None
+def _nothing_to_sample(context: Context) -> str | None:
+    if context.has("baseline") and not (context.program.built_in or context.found_steps):
+        return "no steps of a PyTorch or JAX program were found"
+    return None if context.sampler else NO_SAMPLER
 
 
 BASELINE = PassKind(
-    _baseline, _read_baseline, probes=["peak_memory"], usual_on=["gpu", "cpu"], uses_tracer=True
+    _baseline, read_pass, probes=["peak_memory"], usual_on=["gpu", "cpu"], uses_tracer=True
 )
 TRACE = PassKind(
-    _trace, _read_trace, usual_on=["gpu"], uses_tracer=True, needs_gpu=True, advice=ADVICE
+    _trace,
+    read_pass,
+    probes=[*SAMPLING_PROBES, "compiled_sources"],
+    usual_on=["gpu"],
+    uses_tracer=True,
+    needs_gpu=True,
+    advice=ADVICE,
+)
+SAMPLE = PassKind(
+    _sample,
+    read_pass,
+    probes=SAMPLING_PROBES,
+    obstacle=_nothing_to_sample,
+    usual_on=["cpu"],
+    not_for_servers="it follows steps, and a server has none",
+    uses_sampler=True,
+    is_extra=True,
+    if_empty={"": NO_SAMPLES},
 )

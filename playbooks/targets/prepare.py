@@ -21,6 +21,10 @@ from gpulab.session.manifest import Workload
 from playbooks.targets.target import Target, facts_of
 
 TRACER_SOURCES = ("src/*", "exports.map")
+SAMPLER_SOURCES = (
+    *(f"src/{name}.cpp" for name in ("sampler*", "format", "guest", "recorder", "segments")),
+    *("src/*.h", "exports.map"),
+)
 GET_HEADERS = f"`{INVOKE} setup` installs them; so does: sudo apt install python3-dev gcc"
 T = TypeVar("T")
 
@@ -131,3 +135,18 @@ def build_tracer(target: Target) -> dict[str, str]:
             )
     with target.stage("Building the tracer") as show:
         return target.agent.follow(show, tracer_build.build, sources=sources)
+
+
+def build_sampler(target: Target) -> str | None:
+    """Build the part of the tracer that needs no CUDA. Return its path, if the host can."""
+    if not target.facts.has_compiler:
+        return None
+    sources = read_sources("native", *SAMPLER_SOURCES)
+    try:
+        with target.stage("Building the sampler") as show:
+            built = target.agent.follow(show, tracer_build.build, sources=sources, with_cuda=False)
+    except HostUnreachable:
+        raise
+    except GpulabError:
+        return None
+    return built["library"]

@@ -5,12 +5,11 @@ A healthy loop queues work many steps ahead, so the CPU's clock would time only 
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
-
-import torch
 
 
 class GpuClock:
@@ -23,15 +22,15 @@ class GpuClock:
 
         A GPU must be idle at its first stamp, which ties its clock to the CPU's.
         """
-        now_ns, events = time.perf_counter_ns(), {}
+        now_ns, events, cuda = time.perf_counter_ns(), {}, torch_cuda()
         for gpu in gpus_in_use():
-            events[gpu] = torch.cuda.Event(enable_timing=True)
-            events[gpu].record(torch.cuda.current_stream(gpu))
+            events[gpu] = cuda.Event(enable_timing=True)
+            events[gpu].record(cuda.current_stream(gpu))
         self._waiting.append((now_ns, events, on_reached))
 
     def collect(self) -> None:
         """Report the stamps that the GPUs have reached, without waiting for the others."""
-        while self._waiting and not _is_capturing():
+        while self._waiting and not is_capturing():
             now_ns, events, on_reached = self._waiting[0]
             if not all(event.query() for event in events.values()):
                 return
@@ -48,19 +47,29 @@ class GpuClock:
         return time_ns
 
 
+def torch_cuda() -> Any:
+    """Return torch.cuda if the program has started it, and otherwise None."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda and cuda.is_initialized() else None
+
+
 def synchronize() -> None:
     for gpu in gpus_in_use():
-        torch.cuda.synchronize(gpu)
+        torch_cuda().synchronize(gpu)
+
+
+def wait_for_jax() -> None:
+    """Wait for all that JAX has queued, which has no events to time it by."""
+    for array in sys.modules["jax"].live_arrays():
+        array.block_until_ready()
 
 
 def gpus_in_use() -> list[int]:
     """List the GPUs that may be touched: any other would get a context. A capture forbids all."""
-    if not torch.cuda.is_initialized() or _is_capturing():
+    if not (cuda := torch_cuda()) or is_capturing():
         return []
-    return [
-        gpu for gpu in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(gpu)
-    ]
+    return list(filter(sys.modules["torch"]._C._cuda_hasPrimaryContext, range(cuda.device_count())))
 
 
-def _is_capturing() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+def is_capturing() -> bool:
+    return bool((cuda := torch_cuda()) and cuda.is_current_stream_capturing())

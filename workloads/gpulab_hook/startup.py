@@ -1,11 +1,12 @@
 """Python runs this at start-up, through a sitecustomize.py that a pass puts on PYTHONPATH.
 
-It looks for steps only once the program has imported torch.
+It looks for steps only once the program has imported PyTorch or JAX.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import json
@@ -16,46 +17,30 @@ from typing import Any
 HERE = __file__.rsplit(os.sep, 2)[0]
 
 
-class AfterTorch:
-    """An import hook that lets the usual finders do the work."""
+def watch_frameworks(settings: Any) -> None:
+    from gpulab_hook.patching import on_import
 
-    is_looking = False
-
-    def __init__(self, settings: Any) -> None:
-        self.settings = settings
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or self.is_looking:
-            return None
-        self.is_looking = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self.is_looking = False
-        if spec and spec.loader:
-            load = spec.loader.exec_module
-
-            def load_and_attach(module: Any) -> None:
-                self.ask_for_time()
-                load(module)
-                del spec.loader.exec_module
-                self.attach()
-
-            spec.loader.exec_module = load_and_attach
-        return spec
-
-    def ask_for_time(self) -> None:
+    def ask_for_time() -> None:
         """Tell the runner to wait, since importing torch alone can take longer than --duration."""
         with contextlib.suppress(KeyError, OSError):
-            os.close(os.open(f"{self.settings['control']}/hooked-{os.getpid()}", os.O_CREAT, 0o644))
+            os.close(os.open(f"{settings['control']}/hooked-{os.getpid()}", os.O_CREAT, 0o644))
 
-    def attach(self) -> None:
-        try:
-            from gpulab_hook import step_finder
+    @functools.cache
+    def finder() -> Any:
+        return importlib.import_module("gpulab_hook.step_finder").Finder(settings)
 
-            step_finder.attach(self.settings)
-        except Exception as error:  # the program matters more than its steps
-            print(f"gpulab: cannot look for steps: {error!r}", file=sys.stderr)
+    def attach(framework: Any) -> None:
+        name = framework.__name__
+        if "GPULAB_SAMPLER" in os.environ:
+            importlib.import_module("gpulab_hook.sampler").start()
+        if "steps" in settings:
+            importlib.import_module(f"gpulab_hook.{name}_steps").attach(finder())
+        elif "window" in settings and name == "torch":
+            probe = importlib.import_module("gpulab_hook.probes.cuda_profiler")
+            probe.follow_window(settings["window"])
+
+    for name in ("torch", "jax"):
+        on_import(name, attach, before=ask_for_time)
 
 
 def run_the_one_we_hide() -> None:
@@ -87,6 +72,6 @@ if "GPULAB_EXITS" in os.environ:
     from gpulab_hook import exit_note
 
     exit_note.watch(os.environ["GPULAB_EXITS"], bool(os.environ.pop("GPULAB_WATCHED", None)))
-with contextlib.suppress(KeyError):
-    sys.meta_path.insert(0, AfterTorch(json.loads(os.environ["GPULAB_HOOK"])))
+if "GPULAB_HOOK" in os.environ:
+    watch_frameworks(json.loads(os.environ["GPULAB_HOOK"]))
 run_the_one_we_hide()

@@ -9,21 +9,22 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypedDict
 
-import torch
-
-from gpulab_hook.gpu_clock import GpuClock, synchronize
+from gpulab_hook import call_stacks
+from gpulab_hook.gpu_clock import GpuClock, synchronize, torch_cuda, wait_for_jax
 from gpulab_hook.probes import Probes
 
 FOUND_WARMUP, OWN_WARMUP = 3, 1
 PROGRESS_SECONDS = 0.5
+OF_JAX = ("gradient steps", "jit calls")
 
 
 class Settings(TypedDict, total=False):
-    """What a pass puts in GPULAB_HOOK. A server has only `window`."""
+    """What a pass puts in GPULAB_HOOK. A server has at most `window`."""
 
     folder: str
     control: str
@@ -32,33 +33,48 @@ class Settings(TypedDict, total=False):
     duration_seconds: int | None
     source: str | None
     probes: list[str]
+    marks_steps: bool  # with NVTX, for a profiler that does not read our files
     step_name: str
     warmup_name: str
     window: str
 
 
 class Steps:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    """`patience` says how long to wait for better steps, once there are enough of these."""
+
+    def __init__(self, settings: Settings, patience: Callable[[], float]) -> None:
+        self.settings, self._patience = settings, patience
         self._pid = os.getpid()
         self._probes = Probes(settings["probes"], settings["folder"])
         self._open = ExitStack()
         self._told = -float("inf")
-        self.start_over("", marks_ranges=False)
+        self._attempt = -1
+        self._waiting: threading.Timer | None = None
+        self.start_over("", is_found=False, warmup=None, name="")
         atexit.register(self._time_the_last_steps)
 
-    def start_over(self, source: str, marks_ranges: bool) -> None:
-        self._source, self._marks_ranges = source, marks_ranges
-        usual = FOUND_WARMUP if marks_ranges else OWN_WARMUP
-        self._warmup = usual if self.settings["warmup"] is None else self.settings["warmup"]
+    def start_over(self, source: str, is_found: bool, warmup: int | None, name: str) -> None:
+        """Take steps from another source. The earlier ones serve if none of these is measured."""
+        if self._waiting:
+            self._waiting.cancel()
+            self._waiting = None
+            self._probes = Probes(self.settings["probes"], self.settings["folder"])
+        self._source, self._is_found = source, is_found
+        self._attempt += 1
+        users = [frame for frame in call_stacks.current() if call_stacks.is_users(frame[0])]
+        self._name = f"{name}, at {Path(users[-1][0]).name}:{users[-1][2]}" if users else name
+        usual = FOUND_WARMUP if is_found else OWN_WARMUP
+        self._warmup = next(n for n in (warmup, self.settings["warmup"], usual) if n is not None)
         self._measured = 0
         self._thread: int | None = None
         self._began: tuple[int, int] | None = None
         self._measuring_since: float | None = None
         self._clock: GpuClock | None = None
         self._gpu_began_ns: int | None = None
-        for stem in ("steps", "gpu-steps"):
-            Path(self._path(stem, ".jsonl")).unlink(missing_ok=True)
+
+    @property
+    def is_measuring(self) -> bool:
+        return self._measuring_since is not None
 
     def skip_warmup(self) -> None:
         """Leave the warm-up to a program that marks its own."""
@@ -72,23 +88,25 @@ class Steps:
             self._clock = GpuClock()
             self._probes.prepare()
             atexit.register(self._stop_probes)
-        if not self._warmup and self._measuring_since is None:
+        if not (self._warmup or self.is_measuring):
+            if self._source in OF_JAX:
+                wait_for_jax()
             self._probes.start()
             self._measuring_since = time.monotonic()
         self._tell_progress()
         self._open_range("auto warmup" if self._warmup else "auto step")
         self._began = time.time_ns(), time.perf_counter_ns()
-        if self._clock and torch.cuda.is_initialized():
+        if self._clock and torch_cuda():
             self._clock.stamp(self._note_gpu_began)
 
     def end(self) -> None:
         if not self._is_ours():
             return
-        is_measured = self._measuring_since is not None
+        is_measured = self.is_measuring
         self._measured += is_measured
         is_last = is_measured and self._has_enough()
         if is_last:
-            synchronize()
+            wait_for_jax() if self._source in OF_JAX else synchronize()
         if self._began:
             self._record(*self._began, is_measured)
         self._open.close()
@@ -108,8 +126,10 @@ class Steps:
         if time.monotonic() > self._told + PROGRESS_SECONDS:
             self._told = time.monotonic()
             total = f" of {self.settings['steps']}" if self.settings["steps"] else ""
-            line = "warming up" if self._warmup else f"step {self._measured + 1}{total}"
-            Path(self.settings["control"], "progress").write_text(line)
+            self._tell("warming up" if self._warmup else f"step {self._measured + 1}{total}")
+
+    def _tell(self, line: str) -> None:
+        Path(self.settings["control"], "progress").write_text(line)
 
     def _has_enough(self) -> bool:
         steps, seconds = self.settings["steps"], self.settings["duration_seconds"]
@@ -125,8 +145,8 @@ class Steps:
 
     def _open_range(self, name: str) -> None:
         # Start and end, not push and pop: a step does not nest with the program's own ranges.
-        if self._marks_ranges and torch.cuda.is_initialized():
-            self._open.callback(torch.cuda.nvtx.range_end, torch.cuda.nvtx.range_start(name))
+        if self._is_found and self.settings["marks_steps"] and (cuda := torch_cuda()):
+            self._open.callback(cuda.nvtx.range_end, cuda.nvtx.range_start(name))
         self._open.enter_context(self._probes.step(name))
 
     def _record(self, start_ns: int, counter_ns: int, is_measured: bool) -> None:
@@ -135,9 +155,13 @@ class Steps:
             "start_ns": start_ns,
             "duration_ns": time.perf_counter_ns() - counter_ns,
             "source": self._source,
+            "found_by": self._name,
+            "attempt": self._attempt,
             "rank": os.environ.get("RANK"),
+            "pid": self._pid,
+            "thread": threading.get_native_id(),
         }
-        if self._clock and is_measured and torch.cuda.is_initialized():
+        if self._clock and is_measured and torch_cuda():
             self._clock.stamp(lambda ended_ns: self._record_gpu_time(step, ended_ns))
             self._clock.collect()
         self._append("steps", step)
@@ -148,7 +172,7 @@ class Steps:
     def _record_gpu_time(self, step: dict[str, object], ended_ns: int) -> None:
         began_ns = self._gpu_began_ns  # None if CUDA started within this step
         time_ns = step["duration_ns"] if began_ns is None else ended_ns - began_ns
-        timed = {"pid": self._pid, "is_found": self._marks_ranges, "time_ns": time_ns}
+        timed = {"is_found": self._is_found, "time_ns": time_ns}
         self._append("gpu-steps", step | timed)
 
     def _time_the_last_steps(self) -> None:
@@ -168,10 +192,16 @@ class Steps:
         self._stop_probes()
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._thread = -1
+        if seconds := self._patience():
+            self._tell(f"waiting up to {seconds} s, to see whether better steps follow")
+            self._waiting = threading.Timer(seconds, self._mark, ["enough"])
+            self._waiting.daemon = True
+            self._waiting.start()
+            return
         self._mark("enough")
         if self.settings["steps"]:  # by the clock, another rank may need one more step with us
             threading.Event().wait()
-        self._thread = -1
 
     def _path(self, stem: str, suffix: str) -> str:
         return f"{self.settings['folder']}/{stem}-{self._pid}{suffix}"

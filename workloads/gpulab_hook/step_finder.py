@@ -1,196 +1,108 @@
-"""Finds the steps of a PyTorch program that was not written to be profiled.
+"""Chooses what to take for a step, in a program that was not written to be profiled.
 
-In order of trust: its own NVTX marks; its optimizer's steps; calls of `generate`; calls of the
-first module with parameters that it calls twice from outside any other.
+torch_steps.py and jax_steps.py report what the program calls. A better source replaces a worse one
+whenever it appears, so a program that evaluates first has its training measured.
 """
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import re
 import sys
-import threading
-import warnings
-from collections.abc import Callable
-from typing import Any, Literal
+from collections import Counter
+from collections.abc import Callable, Hashable
+from pathlib import Path
 
-import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from gpulab_hook import call_stacks
+from gpulab_hook.step_counter import FOUND_WARMUP, Settings, Steps
 
-from gpulab_hook.probes.cuda_profiler import follow_window
-from gpulab_hook.step_counter import Settings, Steps
-
-MARKS, OPTIMIZER, GENERATE, MODULE = "own marks", "optimizer steps", "generate", "module calls"
-
-is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
-state_of: Callable[[Any], Any] = getattr(torch.nn.Module, "__getstate__", vars)
-steps: Steps
-source: str | None = None
-expected: str | None = None  # what an earlier pass, which ran for longer, has settled on
-search: Any = None
-on_module: Any = None
-modules_seen: set[int] = set()
-first_optimizer: int | None = None
-pushed = threading.local()
+MARKS, OPTIMIZER, GRADIENTS, GENERATE = "own marks", "optimizer steps", "gradient steps", "generate"
+MODULE, COMPILED, GRAPH, JIT = "module calls", "compiled calls", "graph replays", "jit calls"
+CALLS, GENERATING, TRAINING = 1, 2, 3
+TRUST = {None: 0, GENERATE: GENERATING, OPTIMIZER: TRAINING, GRADIENTS: TRAINING, MARKS: 4}
+# What is called this often, with no call of the chosen one, takes its place in the warm-up.
+RIVAL_CALLS = 8
+WAIT_FOR_TRAINING_SECONDS, WAIT_FOR_GENERATE_SECONDS = 60, 20
+TRAINS = re.compile(rb"\.(backward|fit|grad)\(|\.train\(\)|\boptim\b|value_and_grad")
 
 
-def attach(settings: Settings) -> None:
-    global steps, expected
-    if "window" in settings:
-        follow_window(settings["window"])
-        return
-    steps, expected = Steps(settings), settings.get("source")
-    nvtx = torch.cuda.nvtx
-    nvtx.range_push = _hooked(_on_push, nvtx.range_push, first=True)
-    nvtx.range_pop = _hooked(_on_pop, nvtx.range_pop)
-    torch.optim.Optimizer.__init__ = _hooked(_on_new_optimizer, torch.optim.Optimizer.__init__)
-    register_optimizer_step_post_hook(_on_optimizer_step)
-    warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
-    _resume_search()
-    torch.nn.Module.__getstate__ = _state_without_us
-    scripting = torch.jit._recursive
-    scripting.create_script_module = _hooked(_let_go, scripting.create_script_module, first=True)
+class Finder:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.steps = Steps(settings, self._patience)
+        self.expected = settings.get("source")  # what an earlier pass has settled on
+        self.has_optimizer = False
+        self.on_settling: Callable[[], object] = bool  # called when `is_searching` may have ended
+        self._source: str | None = None
+        self._chosen: Hashable = None
+        self._calls: Counter[Hashable] = Counter()
+        self._generate_calls = 0
+
+    @property
+    def is_searching(self) -> bool:
+        """Say whether the calls of anything but the chosen one still matter."""
+        best = max(TRUST.get(source, CALLS) for source in (self._source, self.expected))
+        if self.expected == GENERATE and not self._source:
+            return True
+        return best <= CALLS and not self.steps.is_measuring
+
+    def trust(self, source: str, chosen: Hashable = None, warmup: int | None = None) -> bool:
+        """Take steps from this source if it is the best so far, and say whether they are."""
+        is_better = TRUST.get(source, CALLS) > TRUST.get(self._source, CALLS)
+        if is_better and (self.expected in (None, source) or source == MARKS):
+            self._choose(source, chosen, warmup)
+        return (source, chosen) == (self._source, self._chosen)
+
+    def on_step(self, source: str, called: Hashable, warmup: int | None = None) -> None:
+        """End a step and begin the next, so that each includes the wait for its data."""
+        if self.trust(source, called, warmup):
+            self.steps.end()
+            self.steps.begin()
+            self.on_settling()
+
+    def is_chosen(self, called: Hashable) -> bool:
+        return called == self._chosen
+
+    def on_call(self, source: str, called: Hashable) -> None:
+        """Count a call from outside any other. The first thing to be called twice is the step."""
+        if called == self._chosen:
+            self._calls.clear()
+        elif self.is_searching and self.expected in (None, source):
+            self._calls[called] += 1
+            if self._calls[called] >= (RIVAL_CALLS if self._source else 2):
+                self._choose(source, called)
+        if called == self._chosen:
+            self.on_step(source, called)
+
+    def on_generate(self) -> None:
+        """Take tokens for steps, until it is clear that `generate` is called again and again."""
+        self._generate_calls += 1
+        warmup = FOUND_WARMUP if self.settings["warmup"] is None else self.settings["warmup"]
+        if self.expected or self._generate_calls >= max(2, warmup):
+            self.on_step(GENERATE, None, None if self.expected else 1)
+
+    def _choose(self, source: str, chosen: Hashable, warmup: int | None = None) -> None:
+        self._source, self._chosen = source, chosen
+        self._calls.clear()
+        is_token = self._generate_calls and source not in TRUST
+        self.steps.start_over(source, source != MARKS, warmup, "tokens" if is_token else source)
+        self.on_settling()
+
+    def _patience(self) -> float:
+        """Return how long to wait, with enough steps measured, for better ones."""
+        trust = TRUST.get(self._source, CALLS)
+        if self.expected or trust >= TRAINING:
+            return 0
+        if self.has_optimizer or _mentions_training():
+            return WAIT_FOR_TRAINING_SECONDS
+        return WAIT_FOR_GENERATE_SECONDS if self._generate_calls and trust < GENERATING else 0
 
 
-def _hooked(hook: Callable[..., None], function: Any, first: bool = False) -> Any:
-    """Wrap `function`, so that `hook` is called after it, or else first."""
-
-    @functools.wraps(function)
-    def hooked(*arguments: Any, **options: Any) -> Any:
-        if is_compiling():
-            return function(*arguments, **options)
-        if first:
-            hook(*arguments, **options)
-        result = function(*arguments, **options)
-        if not first:
-            hook(*arguments, **options)
-        return result
-
-    return hooked
-
-
-def _trust(better: str) -> None:
-    global source
-    if source not in (better, MARKS):
-        source = better
-        _let_go()
-        _pause_search()
-        steps.start_over(better, marks_ranges=better != MARKS)
-
-
-def _is_named(pattern: Literal["step_name", "warmup_name"], msg: object) -> bool:
-    return bool(re.fullmatch(steps.settings[pattern], str(msg), re.IGNORECASE | re.ASCII))
-
-
-def _on_push(msg: Any) -> None:
-    stack = vars(pushed).setdefault("stack", [])
-    is_step = _is_named("step_name", msg) and not any(stack)
-    stack.append(is_step)
-    if is_step or _is_named("warmup_name", msg):
-        _trust(MARKS)
-        steps.begin() if is_step else steps.skip_warmup()
-
-
-def _on_pop() -> None:
-    stack = vars(pushed).get("stack")
-    if stack and stack.pop():
-        steps.end()
-
-
-def _on_new_optimizer(*_arguments: Any, **_options: Any) -> None:
-    if expected != MARKS:
-        _trust(OPTIMIZER)
-
-
-def _on_optimizer_step(optimizer: Any, *_: Any) -> None:
-    """End a step and begin the next, so that each includes the wait for its data."""
-    global first_optimizer
-    if not is_compiling() and source == OPTIMIZER and not _is_inside_another(sys._getframe(1)):
-        first_optimizer = first_optimizer or id(optimizer)
-        if id(optimizer) == first_optimizer:
-            steps.end()
-            steps.begin()
-
-
-def _is_inside_another(frame: Any) -> bool:
-    """Say whether this call of a step was made by another, as through `super().step()`."""
-    wrapper = frame.f_code
-    while (frame := frame.f_back) and frame.f_code is not wrapper:
-        pass
-    return frame is not None
-
-
-def _on_call(*_arguments: Any, **_options: Any) -> None:
-    if not is_compiling() and source in (GENERATE, MODULE):
-        steps.end()
-        steps.begin()
-
-
-def _state_without_us(module: Any) -> Any:
-    """Return a module's state without our hook, so that a saved model loads anywhere."""
-    state = dict(state_of(module))
-    if _on_call in (hooks := state.get("_forward_pre_hooks", {})).values():
-        theirs = {key: hook for key, hook in hooks.items() if hook is not _on_call}
-        state["_forward_pre_hooks"] = type(hooks)(theirs)
-    return state
-
-
-def _let_go(*_arguments: Any, **_options: Any) -> None:
-    """Take our hook off before TorchScript compiles it. The search then finds the new module."""
-    global source, on_module
-    if on_module:
-        on_module.remove()
-        on_module = None
-        source = None if source == MODULE else source
-        _resume_search()
-
-
-def _on_outermost_module(module: Any, _inputs: Any) -> None:
-    """Try a module as the step. The search pauses meanwhile, so inner ones run with no hook."""
-    global on_module
-    if is_compiling() or torch.jit.is_tracing() or next(module.parameters(), None) is None:
-        return
-    _pause_search()
-    if generator := _generating():
-        _trust(GENERATE)
-        kind = type(generator)
-        kind.generate = _hooked(_on_call, kind.generate, first=True)
-        steps.begin()
-    elif id(module) in modules_seen:
-        _trust(MODULE)
-        # Through the class, since a scripted module's own methods refuse hooks that it would run.
-        on_module = torch.nn.Module.register_forward_pre_hook(module, _on_call)
-        _on_call()
-    else:
-        modules_seen.add(id(module))
-
-        def on_return(*_: Any) -> None:
-            returning.remove()
-            _resume_search()
-
-        returning = torch.nn.Module.register_forward_hook(module, on_return)
-
-
-def _generating() -> Any:
-    """Return the outermost module whose `generate` is running on this thread."""
-    found = None
-    frame: Any = sys._getframe()
-    while frame:
-        owner = frame.f_locals.get("self") if frame.f_code.co_name == "generate" else None
-        found = owner if isinstance(owner, torch.nn.Module) else found
-        frame = frame.f_back
-    return found
-
-
-def _resume_search() -> None:
-    global search
-    if not (source or search or expected in (MARKS, OPTIMIZER)):
-        search = register_module_forward_pre_hook(_on_outermost_module)
-
-
-def _pause_search() -> None:
-    global search
-    if search:
-        search.remove()
-        search = None
+def _mentions_training() -> bool:
+    for module in list(sys.modules.values()):
+        with contextlib.suppress(KeyError, OSError, TypeError):
+            file = vars(module)["__file__"]
+            is_script = call_stacks.is_users(file) and file.endswith(".py")
+            if is_script and TRAINS.search(Path(file).read_bytes()):
+                return True
+    return False

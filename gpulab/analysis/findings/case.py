@@ -4,17 +4,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
+from gpulab.analysis.budget import Budget
 from gpulab.analysis.busy import exposed_ns
-from gpulab.analysis.idle import Idle, explain_idle
+from gpulab.analysis.causes import SIDE_JOBS
 from gpulab.analysis.names import short_name
 from gpulab.analysis.program_kind import is_serving
 from gpulab.analysis.sources import Sources
+from gpulab.analysis.stack_meaning import Meanings
 from gpulab.analysis.steps import step_count
-from gpulab.session.roles import is_untraced
 from gpulab.session.session import Session
 from gpulab.session.summary_format import Counters, Place, Steps
 from gpulab.session.tables import Row
@@ -83,14 +84,24 @@ class Case:
 
     @cached_property
     def copies(self) -> list[Row]:
-        return self.session.query(
+        """Those to and from the host, but for a checkpoint's or a log's, which have their rules."""
+        rows = self.session.query(
             "SELECT activity, name, bytes, host_memory, stack, count, total_ns FROM measured_totals"
             " WHERE kind = 'copy' AND name <> 'DtoD' ORDER BY total_ns DESC, activity, caller"
         )
+        return [row for row in rows if self.meanings.of(row["stack"]).cause not in SIDE_JOBS]
 
     @cached_property
-    def idle(self) -> Idle:
-        return explain_idle(self.session, self.work, self.is_serving)
+    def budget(self) -> Budget:
+        return Budget(self.session, self.steps)
+
+    @cached_property
+    def meanings(self) -> Meanings:
+        return Meanings(self.sources)
+
+    @cached_property
+    def is_jax(self) -> bool:
+        return any("/jax" in (frame["file"] or "") for frame in self.sources.frames.values())
 
     @cached_property
     def is_serving(self) -> bool:
@@ -113,7 +124,8 @@ class Case:
 
     @property
     def scope(self) -> str:
-        return SCOPES.get(self.steps["basis"], "the run") if self.work.lanes else "the profile"
+        is_timed = self.work.lanes or not self.kernels
+        return SCOPES.get(self.steps["basis"], "the run") if is_timed else "the profile"
 
     def has(self, table: str) -> bool:
         """Say whether a view, or a table of any pass, has rows."""
@@ -133,15 +145,9 @@ class Case:
         lanes = (lane.measured for lane in self.work.lanes)
         return self.gpu_ns(sum(exposed_ns(ran, chosen[ran["activity"]]) for ran in lanes))
 
-    def idle_ns(self, total: float) -> float:
-        """Scale idle time down to one step's part, less what tracing added to the gaps."""
-        if not total or not is_untraced(self.steps["timed_by"]):
-            return total / self.step_count
-        traced = (self.steps["profiled_mean_ns"] or 0) - (self.steps["gpu_busy_ns"] or 0.0)
-        traced -= self.idle.stalled_ns / self.step_count
-        return float(
-            total / self.step_count * min(1, (self.step_ns - self.busy_ns) / max(1, traced))
-        )
+    def idle_ns(self, total: float, cause: str) -> float:
+        """Scale a cause's idle time down to one step's part, less what tracing added to it."""
+        return total * self.budget.scales[cause]
 
     def matters(self, saved_ns: float) -> bool:
         return saved_ns >= WORTH_A_LOOK * self.step_ns > 0
@@ -161,14 +167,7 @@ class Case:
 
     def source(self, costs: Iterable[tuple[int | None, float]]) -> Place | None:
         """Return the line whose stacks cost most."""
-        by_stack: dict[int | None, float] = {}
-        for stack, cost in costs:
-            by_stack[stack] = by_stack.get(stack, 0) + cost
-        by_line: Counter[tuple[tuple[str, Any], ...]] = Counter()
-        for stack, cost in by_stack.items():
-            if line := self.sources.line(stack):
-                by_line[tuple(line.items())] += round(cost)
-        return cast(Place, dict(by_line.most_common(1)[0][0])) if by_line else None
+        return self.sources.costliest(costs)
 
     def source_of(self, rows: list[Row]) -> Place | None:
         return self.source((row["stack"], row["total_ns"]) for row in rows)

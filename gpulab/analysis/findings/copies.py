@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from gpulab.analysis.causes import SYNC
 from gpulab.analysis.findings.case import KERNELS, Case, Finding, rule, total_ns
 from gpulab.session.tables import Row
 from gpulab.units import format_bytes
@@ -115,5 +116,6 @@ def _cost(case: Case, fault: str) -> tuple[list[Row], float]:
     """Return a fault's copies, and their time plus the idle time that waiting for them caused."""
     activities = {a for a, its_fault in wasteful_copies(case).items() if its_fault == fault}
     rows = [row for row in case.copies if row["activity"] in activities]
-    idle = sum(ns for wait, ns in case.idle.after_waits.items() if wait.activity in activities)
-    return rows, case.exposed_ns(rows) + case.idle_ns(idle)
+    waits = case.budget.accounts.after_waits.items()
+    idle = sum(ns for w, ns in waits if w.activity in activities and w.charge.cause == SYNC)
+    return rows, case.exposed_ns(rows) + case.idle_ns(idle, SYNC)

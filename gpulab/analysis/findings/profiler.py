@@ -1,5 +1,6 @@
 """What the profiler itself does to the timeline."""
 
+from gpulab.analysis.causes import PROFILER, Charge
 from gpulab.analysis.findings.case import KERNELS, Case, Finding, rule
 from gpulab.session.roles import is_untraced
 from gpulab.units import format_share, format_time
@@ -9,7 +10,7 @@ NOTICEABLE_STALL = 0.02
 
 @rule("profiler-stalls", needs=[KERNELS])
 def profiler_stalls(case: Case) -> Finding | None:
-    stalled = case.idle.stalled_ns / case.step_count
+    stalled = case.budget.accounts.idle[Charge(PROFILER)] / case.step_count
     profiled = case.steps["profiled_mean_ns"]
     if not profiled or stalled < NOTICEABLE_STALL * profiled:
         return None

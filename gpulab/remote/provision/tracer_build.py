@@ -26,7 +26,9 @@ HEADER_WHEELS = [
 ]
 
 
-def build(sources: dict[str, str], flags: list[str] | None = None) -> dict[str, str]:
+def build(
+    sources: dict[str, str], flags: list[str] | None = None, with_cuda: bool = True
+) -> dict[str, str]:
     if platform.system() != "Linux":
         raise GpulabError(
             "The tracer needs Linux, as CUDA does.", "Use a lab, or --host USER@HOST."
@@ -38,7 +40,7 @@ def build(sources: dict[str, str], flags: list[str] | None = None) -> dict[str, 
             f"The tracer is built with {cxx}, which the host does not have.",
             "On the host: sudo apt install g++ (or: sudo dnf install gcc-c++)",
         )
-    includes = installed_headers() or wheel_headers()
+    includes = (installed_headers() or wheel_headers()) if with_cuda else []
     command = [cxx, *COMPILE_FLAGS, *(flags or []), *(f"-I{path}" for path in includes)]
 
     def make(folder: Path) -> None:

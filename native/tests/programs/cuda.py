@@ -6,6 +6,8 @@ driver = ctypes.CDLL("libcuda.so.1")
 
 init = driver.standin_init
 sync = driver.standin_sync
+capture = driver.standin_capture  # adds the kernel at this place to the one graph
+free = driver.standin_free  # takes this many nanoseconds
 poll = driver.standin_poll
 profiler = driver.standin_profiler
 failed_launch = driver.standin_failed_launch

@@ -32,6 +32,7 @@ const std::map<uint32_t, const char*> kNames = {
     {CUPTI_DRIVER_TRACE_CBID_cuMemcpyAsync, "cuMemcpyAsync"},
     {CUPTI_DRIVER_TRACE_CBID_cuMemsetD8_v2, "cuMemsetD8_v2"},
     {CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize, "cuStreamSynchronize"},
+    {CUPTI_DRIVER_TRACE_CBID_cuMemFree_v2, "cuMemFree_v2"},
     {CUPTI_DRIVER_TRACE_CBID_cuEventQuery, "cuEventQuery"},
     {CUPTI_DRIVER_TRACE_CBID_cuProfilerStart, "cuProfilerStart"},
     {CUPTI_DRIVER_TRACE_CBID_cuProfilerStop, "cuProfilerStop"}};
@@ -52,6 +53,9 @@ uint64_t now() {
   return time.tv_sec * 1'000'000'000ULL + time.tv_nsec;
 }
 
+// A node's handle is its ID. Instantiating a graph clones its nodes, which then have these.
+constexpr uint64_t kClone = uint64_t{1} << 32, kCaptured = uint64_t{2} << 32;
+
 struct Buffer {
   uint8_t* data = nullptr;
   size_t size = 0, used = 0;
@@ -64,7 +68,7 @@ struct State {
   CUpti_CallbackFunc callback = nullptr;
   CUpti_BuffersCallbackRequestFunc request = nullptr;
   CUpti_BuffersCallbackCompleteFunc complete = nullptr;
-  std::set<uint32_t> hooked;
+  std::set<uint32_t> hooked, hooked_resources;
   std::set<CUpti_ActivityKind> enabled;
   std::deque<Buffer> buffers;
   uint32_t next_id = setting("STANDIN_FIRST_ID", 1);
@@ -107,7 +111,7 @@ Record* queue_work(const Call& call, uint32_t id) {
   return record;
 }
 
-void run(const Call& call, uint32_t id) {
+void run(const Call& call, uint32_t id, int place) {
   if (call.work == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) {
     if (auto* kernel = queue_work<CUpti_ActivityKernel9>(call, id)) {
       kernel->name = call.name;
@@ -115,7 +119,7 @@ void run(const Call& call, uint32_t id) {
       kernel->blockX = 128, kernel->blockY = kernel->blockZ = 1;
       kernel->registersPerThread = 32;
       kernel->staticSharedMemory = 100, kernel->dynamicSharedMemory = 20;
-      kernel->graphNodeId = call.id == CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch;
+      kernel->graphNodeId = call.id == CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch ? kClone + place : 0;
     }
   } else if (call.work == CUPTI_ACTIVITY_KIND_MEMCPY) {
     if (auto* copy = queue_work<CUpti_ActivityMemcpy5>(call, id)) {
@@ -146,7 +150,22 @@ void deliver(bool forced) {
   }
 }
 
+void capture(int place) {
+  for (const bool is_clone : {false, true}) {
+    const auto id =
+        is_clone ? CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED : CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED;
+    CUpti_GraphData graph{};
+    graph.originalNode = reinterpret_cast<CUgraphNode>(kCaptured + place);
+    graph.node = is_clone ? reinterpret_cast<CUgraphNode>(kClone + place) : graph.originalNode;
+    CUpti_ResourceData data{};
+    data.resourceDescriptor = &graph;
+    if (s.callback && s.hooked_resources.count(id))
+      s.callback(nullptr, CUPTI_CB_DOMAIN_RESOURCE, id, &data);
+  }
+}
+
 void observe(const Call& call) {
+  if (call.id == CUPTI_DRIVER_TRACE_CBID_cuGraphAddKernelNode) return capture(call.count);
   std::unique_lock lock(s.mutex);
   const CUpti_CallbackFunc callback = s.hooked.count(call.id) ? s.callback : nullptr;
   uint64_t scratch = 0xdead;
@@ -162,9 +181,11 @@ void observe(const Call& call) {
   if (call.id == CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch &&
       s.enabled.count(CUPTI_ACTIVITY_KIND_MEMCPY2))
     abort();
-  for (int i = 0; i < call.count && s.enabled.count(call.work); ++i) run(call, data.correlationId);
+  for (int i = 0; i < call.count && s.enabled.count(call.work); ++i)
+    run(call, data.correlationId, i);
   const timespec idle{time_t(s.gpu_free_at / 1'000'000'000), long(s.gpu_free_at % 1'000'000'000)};
   lock.unlock();
+  if (call.id == CUPTI_DRIVER_TRACE_CBID_cuMemFree_v2) usleep(call.gpu_ns / 1000);
   if (call.id == CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize)
     clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &idle, nullptr);
   deliver(false);
@@ -227,9 +248,15 @@ CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle) {
   return CUPTI_SUCCESS;
 }
 
-CUptiResult cuptiEnableCallback(uint32_t, CUpti_SubscriberHandle, CUpti_CallbackDomain,
+CUptiResult cuptiGetGraphNodeId(CUgraphNode node, uint64_t* id) {
+  *id = reinterpret_cast<uint64_t>(node);
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiEnableCallback(uint32_t, CUpti_SubscriberHandle, CUpti_CallbackDomain domain,
                                 CUpti_CallbackId id) {
   ENTER;
+  if (domain == CUPTI_CB_DOMAIN_RESOURCE) return s.hooked_resources.insert(id), CUPTI_SUCCESS;
   if (kNames.at(id) == std::string(getenv("STANDIN_UNKNOWN_CALL") ?: ""))
     return CUPTI_ERROR_INVALID_PARAMETER;
   s.hooked.insert(id);

@@ -69,6 +69,14 @@ void standin_memset(uint64_t bytes) {
   make({CUPTI_DRIVER_TRACE_CBID_cuMemsetD8_v2, CUPTI_ACTIVITY_KIND_MEMSET, "", 1, 1000, bytes});
 }
 
+void standin_capture(int place) {
+  make({CUPTI_DRIVER_TRACE_CBID_cuGraphAddKernelNode, CUPTI_ACTIVITY_KIND_INVALID, "", place});
+}
+
+void standin_free(uint64_t ns) {
+  make({CUPTI_DRIVER_TRACE_CBID_cuMemFree_v2, CUPTI_ACTIVITY_KIND_INVALID, "", 1, ns});
+}
+
 void standin_sync() { make({CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize}); }
 
 void standin_poll() { make({CUPTI_DRIVER_TRACE_CBID_cuEventQuery}); }

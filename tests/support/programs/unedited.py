@@ -3,16 +3,18 @@
 Prints, for each, how its steps were found and how much of its work fell into the measured ones.
 """
 
+import itertools
 import json
 import os
 import pickle
+import re
 import signal
 import sys
 import time
 from pathlib import Path
 
 import torch
-from gpulab_hook import step_finder
+from gpulab_hook import step_finder, torch_steps
 from torch import nn
 
 torch.set_num_threads(1)
@@ -25,7 +27,7 @@ def work():
 
 def accumulating():
     model = nn.Linear(2, 2)
-    for _ in range(6):  # too few to be taken for the program's steps
+    for _ in range(6):
         model(X)
     optimizers = [torch.optim.SGD(model.parameters(), 0.1) for _ in range(2)]
     with torch.no_grad():
@@ -59,8 +61,8 @@ def pipeline():
 
 
 class Writer(nn.Linear):
-    def generate(self):
-        for _ in range(7):
+    def generate(self, tokens=7):
+        for _ in range(tokens):
             work()
             self(X)
 
@@ -117,6 +119,91 @@ def subclassed():
         optimizer.step()
 
 
+def scaled():
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, scaler = torch.optim.SGD([weight], 0.1), torch.amp.GradScaler("cpu")
+    for number in itertools.count():
+        work()
+        scaler.scale(weight * (float("inf") if number % 3 == 2 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+def never_stepping():
+    model = nn.Linear(2, 2)
+    torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(20):
+        model(X)
+
+
+def compiled_in_place():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    model = Model(2, 2)
+    model.compile(backend="eager", fullgraph=True)
+    while True:
+        model(X)
+        work()
+
+
+def compiled_function():
+    model = nn.Linear(2, 2)
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def predict(x):
+        return model(model(x))
+
+    while True:
+        predict(X)
+        work()
+
+
+def compiled_optimizer():
+    model = nn.Linear(2, 2)
+    step = torch.compile(torch.optim.SGD(model.parameters(), 0.1).step, backend="eager")
+    while True:
+        model(X).sum().backward()
+        step()
+        work()
+
+
+def compiled_inside():
+    activation = torch.compile(lambda x: x.relu(), backend="eager")
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            return activation(activation(activation(x)))
+
+    model = Model(2, 2)
+    while True:
+        model(X)
+        work()
+
+
+def generating_once():
+    model = Writer(2, 2)
+    model.generate(tokens=100)
+
+
+def changing_modules():
+    encoder, denoiser = nn.Linear(2, 2), nn.Linear(2, 2)
+    encoder(X), encoder(X)
+    while True:
+        denoiser(X)
+
+
+def fused():
+    layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True).eval()
+    fast_path = torch._transformer_encoder_layer_fwd
+    torch._transformer_encoder_layer_fwd = lambda *arguments: work() or fast_path(*arguments)
+    with torch.no_grad():
+        while True:
+            layer(torch.ones(1, 2, 4))
+
+
 def once():
     nn.Linear(2, 2)(X)
 
@@ -127,17 +214,21 @@ class NoNvtx:
 
 results = {}
 torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.1)  # its imports are slow
-TRAINING, INFERENCE = (accumulating, evaluating, marked, subclassed), (pipeline, generating, once)
-for program in (*TRAINING, *INFERENCE, compiled, scripted, traced):
+PROGRAMS = [accumulating, evaluating, marked, subclassed, scaled, never_stepping, once]
+PROGRAMS += [pipeline, changing_modules, fused, generating, generating_once, scripted, traced]
+PROGRAMS += [compiled, compiled_in_place, compiled_function, compiled_optimizer, compiled_inside]
+for program in PROGRAMS:
     folder = Path(sys.argv[1], program.__name__)
     folder.mkdir()
     tally = os.open(folder / "tally", os.O_WRONLY | os.O_CREAT)
     if not (child := os.fork()):
         torch.cuda.nvtx._nvtx = NoNvtx  # a CPU build has none
         settings = {"folder": str(folder), "control": str(folder), "steps": 5, "warmup": None}
-        settings["source"] = "optimizer steps" if program is evaluating else None
+        if program not in (accumulating, evaluating):  # this file would make them all wait
+            step_finder.TRAINS = re.compile(b"(?!)")
         settings |= {"duration_seconds": None, "probes": [], "step_name": "step ?1?"}
-        step_finder.attach(settings | {"warmup_name": "warmup"})
+        settings |= {"warmup_name": "warmup", "marks_steps": False}
+        torch_steps.attach(step_finder.Finder(settings))
         program()
         os._exit(0)
     while not (ended := os.waitpid(child, os.WNOHANG)[0]) and not any(folder.glob("enough-*")):
@@ -147,6 +238,9 @@ for program in (*TRAINING, *INFERENCE, compiled, scripted, traced):
     steps = [
         json.loads(line) for f in folder.glob("steps-*") for line in f.read_text().splitlines()
     ]
-    measured = [step["source"] for step in steps if step["name"] == "auto step"]
+    measured = [step for step in steps if step["name"] == "auto step"]
+    measured = [
+        s["found_by"].split(",")[0] for s in measured if s["attempt"] == measured[-1]["attempt"]
+    ]
     results[program.__name__] = [*set(measured), len(measured), (folder / "tally").stat().st_size]
 print(json.dumps(results))

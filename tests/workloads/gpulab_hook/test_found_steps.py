@@ -59,15 +59,24 @@ def test_how_steps_are_found(python, tmp_path):
     # Its source, the steps measured, and the pieces of work done in those and the warm-up.
     assert found == {
         "accumulating": ["optimizer steps", 5, (3 + 5) * 4],
-        "evaluating": ["optimizer steps", 5, 3 + 5],  # as an earlier pass has told it
+        "evaluating": ["optimizer steps", 5, 3 + 5],
         "pipeline": ["module calls", 5, 3 + 5],
         "generating": ["generate", 5, (3 + 5) * 7],
-        "compiled": ["module calls", 5, 3 + 5],
-        "scripted": ["module calls", 5, 3 + 5],
+        "compiled": ["compiled calls", 5, 3 + 5],
+        "scripted": ["module calls", 5, 6 + 3 + 5],  # it takes over from the eager one
         "traced": ["module calls", 5, 3 + 5],
         "marked": ["own marks", 5, (1 + 5) * 2],
         "subclassed": ["optimizer steps", 5, 3 + 5],
         "once": [0, 0],
+        "scaled": ["optimizer steps", 5, 3 + 5],
+        "never_stepping": ["module calls", 5, 0],
+        "compiled_in_place": ["compiled calls", 5, 3 + 5],
+        "compiled_function": ["compiled calls", 5, 3 + 5],
+        "compiled_optimizer": ["module calls", 5, 3 + 5],
+        "compiled_inside": ["module calls", 5, 3 + 5],
+        "generating_once": ["tokens", 5, 100],  # another call might have followed
+        "changing_modules": ["module calls", 5, 0],
+        "fused": ["module calls", 5, 3 + 5],
     }
 
 
@@ -109,6 +118,10 @@ def test_a_program_with_no_steps_is_ended_after_its_duration(run):
     assert summary["steps"]["basis"] == "whole-process"
     assert summary["passes"] == {
         "baseline": {"state": "finished", "problem": None},
+        "sample": {
+            "state": "left out",
+            "problem": "no steps of a PyTorch or JAX program were found",
+        },
         "torch": {"state": "left out", "problem": "no steps of a PyTorch program were found"},
     }
 

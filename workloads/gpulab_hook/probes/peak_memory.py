@@ -3,9 +3,7 @@
 import resource
 import sys
 
-import torch
-
-from gpulab_hook.gpu_clock import gpus_in_use
+from gpulab_hook.gpu_clock import gpus_in_use, torch_cuda
 from gpulab_hook.probes import BaseProbe, Results
 
 
@@ -13,5 +11,5 @@ class Probe(BaseProbe):
     def stop(self) -> Results:
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         on_cpu = resident if sys.platform == "darwin" else resident << 10
-        on_gpus = map(torch.cuda.max_memory_allocated, gpus_in_use())
+        on_gpus = (torch_cuda().max_memory_allocated(gpu) for gpu in gpus_in_use())
         return {"peak_memory_bytes": max(on_gpus, default=on_cpu)}

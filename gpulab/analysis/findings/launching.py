@@ -1,0 +1,122 @@
+"""The GPU idles because the CPU cannot launch its work far enough ahead."""
+
+from collections import Counter
+
+from gpulab.analysis import causes
+from gpulab.analysis.findings.case import KERNELS, Case, Finding, rule
+from gpulab.analysis.findings.copies import wasteful_copies
+from gpulab.units import format_time
+
+FEWEST_LAUNCHES = 50
+GAPS_SHARE = 0.2
+
+LARGER_BATCH = "give each launch more work with a larger batch. A faster GPU will not help."
+BATCH_THE_LOOP = "If that line is in a loop over items, make the loop one batched call."
+GRAPH_BREAKS = "SELECT stack, detail FROM events WHERE kind = 'graph break' ORDER BY start_ns"
+# By the work that the CPU waited for: what the wait is for, and what to do.
+SYNC_REMEDIES = {
+    "DtoH": (
+        ", above all to read a value back",
+        "Keep values on the GPU and read them once, at the end or every few steps. `.item()`, "
+        "`.cpu()`, `print(tensor)`, `if tensor:` and indexing with a mask all wait.",
+    ),
+    "HtoD": (
+        ", above all to upload a value",
+        "Create such tensors on the GPU, or upload them from pinned memory with "
+        "`non_blocking=True`. A plain `.to(device)` waits for all queued work.",
+    ),
+    "other": (
+        "",
+        "Remove the `synchronize()` call. Work on one stream runs in order without it, and "
+        "`stream.wait_event` orders two streams without stopping the CPU.",
+    ),
+}
+
+
+@rule("launch-bound", needs=[KERNELS], tries=["graphs=on", "batch=larger"])
+def launch_bound(case: Case) -> Finding | None:
+    """Find a GPU that idles in many short gaps rather than a few long waits."""
+    accounts, kernels = case.budget.accounts, case.steps["kernels"] or 0
+    sampled = (c for c in accounts.idle if c.cause == causes.LAUNCH and c.occasion is not None)
+    gaps_ns = accounts.before_launches_ns + sum(accounts.idle[charge] for charge in sampled)
+    saved = case.idle_ns(gaps_ns, causes.LAUNCH)
+    launches = min(kernels, accounts.launches / case.step_count)
+    if launches < FEWEST_LAUNCHES or saved < GAPS_SHARE * case.step_ns or not saved:
+        return None
+    advice = 'replay CUDA graphs (`torch.compile(mode="reduce-overhead")`)'
+    if case.is_jax:
+        advice = "put the whole step under one `jax.jit`"
+    elif launches < kernels / 2:
+        advice = "capture the rest of the step in its graph too"
+    return Finding(
+        title="The GPU waits for the CPU to launch kernels",
+        evidence=(
+            f"{case.scope.capitalize()} launches {kernels:,} kernels, one every "
+            f"{format_time(case.step_ns / kernels)}, and each keeps the GPU busy for "
+            f"{format_time(case.busy_ns / kernels)}. The short gaps between them add up to "
+            f"{case.part(saved)}."
+        ),
+        advice=f"Launch less often: {advice}, or {LARGER_BATCH} {BATCH_THE_LOOP}",
+        most_saved_ns=saved,
+        source=case.source((row["stack"], row["count"]) for row in case.kernels),
+    )
+
+
+@rule("blocking-sync", needs=[KERNELS], tries=["graphs=on", "pinned=on"])
+def blocking_sync(case: Case) -> Finding | None:
+    accounts, wasteful = case.budget.accounts, wasteful_copies(case)
+    costs = {
+        wait: ns
+        for wait, ns in accounts.after_waits.items()
+        if wait.charge.cause == causes.SYNC and wait.activity not in wasteful
+    }
+    saved = case.idle_ns(sum(costs.values()), causes.SYNC)
+    if not case.matters(saved):
+        return None
+    count = sum(accounts.waits[wait] for wait in costs)
+    before = case.work.activity(max(costs, key=costs.__getitem__).activity)
+    purpose, advice = SYNC_REMEDIES.get(before["name"], SYNC_REMEDIES["other"])
+    return Finding(
+        title="The CPU stops to wait for the GPU, which then runs dry",
+        evidence=(
+            f"The CPU waits for the GPU {case.times(count)} in {case.scope}{purpose}. With "
+            f"nothing queued, the GPU then idles for {case.part(saved)}."
+        ),
+        advice=advice,
+        most_saved_ns=saved,
+        source=case.source((wait.charge.stack, ns) for wait, ns in costs.items()),
+    )
+
+
+@rule("graph-breaks", needs=[KERNELS, "events"])
+def graph_breaks(case: Case) -> Finding | None:
+    """Find a compiled program that idles in Dynamo's frames, where its graph is cut."""
+    if not (breaks := case.session.query(GRAPH_BREAKS)):
+        return None
+    between_graphs = (causes.LAUNCH, causes.SYNC, causes.CPU)
+    saved = sum(
+        ns
+        for charge, ns in case.budget.costs.items()
+        if charge.cause in between_graphs and _is_compiled(case, charge.stack)
+    )
+    if not case.matters(saved):
+        return None
+    stack, _ = Counter(row["stack"] for row in breaks).most_common(1)[0]
+    reason = next(row["detail"] for row in breaks if row["stack"] == stack).replace("`", "")
+    return Finding(
+        title="The compiled graph is cut into pieces",
+        evidence=(
+            f"Dynamo cannot trace this line: `{reason[:200]}`. Inside the compiled function, the "
+            f"GPU idles for {case.part(saved)}."
+        ),
+        advice=(
+            "Rewrite that line with tensor operations, such as `torch.where`, or move it out of "
+            "the compiled function. `torch.compile(fullgraph=True)` then names any other break."
+        ),
+        most_saved_ns=saved,
+        source=case.sources.line(stack),
+    )
+
+
+def _is_compiled(case: Case, stack: int | None) -> bool:
+    return any("torch/_dynamo/" in (frame["file"] or "") for frame in case.sources.outwards(stack))

@@ -1,0 +1,194 @@
+"""What to do about each kind of stall. The advice follows from what the profile shows of it."""
+
+import re
+import statistics
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from gpulab.analysis import causes
+from gpulab.analysis.causes import Charge
+from gpulab.analysis.findings.case import Case
+from gpulab.errors import INVOKE
+from gpulab.units import format_share
+
+Costs = Mapping[Charge, float]
+SATURATED = 0.85
+CROWDED = 0.25
+SEE_THE_CPU = (
+    f"Record the program with `{INVOKE} profile`, which samples what the CPU does, or with "
+    "torch.profiler's `with_stack=True`. The timeline shows the longest gap."
+)
+SEE_THE_SERVER = (
+    "Check that the server had requests waiting, and then see what its CPU does between two runs "
+    "of the model: scheduling, preparing inputs or processing outputs. vLLM's `--async-scheduling` "
+    "and SGLang's overlap scheduler do that while the GPU works."
+)
+ADD_WORKERS = (
+    "Prepare batches ahead, in other processes: `DataLoader(num_workers=N, pin_memory=True, "
+    "persistent_workers=True)`."
+)
+LESS_WORK = "Make that line cheaper, or do its work once, beforehand."
+RECOMPILES = """
+SELECT detail, stack FROM {0}.events
+WHERE kind = 'compile' AND detail <> '' ORDER BY start_ns DESC LIMIT 1
+"""
+GUARD_NUMBER = re.compile(r"^\d+/\d+: ")
+
+
+class Remedy(NamedTuple):
+    advice: str
+    evidence: str = ""
+    blamed: Costs | None = None  # if only some of the costs are at the line to change
+
+
+def for_input(case: Case, costs: Costs) -> Remedy:
+    busy, cpus = _cpu_load(case)
+    whose = "lab" if case.session.manifest.lab else "host"
+    larger = case.hardware.larger_machine or "a machine with more CPUs"
+    is_full = busy >= SATURATED * cpus > 0
+    load = f"Meanwhile {busy:.1f} of {cpus:g} CPUs are busy." if cpus else ""
+    if is_full:
+        load = f"Meanwhile the {whose}'s CPUs are full: {busy:.1f} of its {cpus:g} are busy."
+    if _share(costs, lambda charge: charge.detail.endswith("elsewhere")) > 0.5:
+        queued = _share(costs, lambda charge: charge.detail.startswith("core"))
+        if queued > CROWDED:
+            crowded = f"The workers wait for a core for {format_share(queued)} of their time."
+            return Remedy(f"{LESS_WORK} More workers need more cores: use {larger}.", crowded)
+        return Remedy(f"{LESS_WORK} Or add workers.", f"That is in the loader's workers. {load}")
+    if (
+        _share(costs, lambda c: _passes(case, c, r"MultiProcessing.*__init__|_shutdown_workers"))
+        > 0.5
+    ):
+        restarts = "The loader starts its workers again for each epoch."
+        return Remedy("Keep the workers: `DataLoader(persistent_workers=True)`.", restarts)
+    if _share(costs, lambda c: c.detail != "inferred" and bool(c.stack)) > 0.5:
+        if _share(costs, lambda charge: _passes(case, charge, "MultiProcessing")) > 0.5:
+            return Remedy("Give the loader more workers, or less to do for each batch.", load)
+        if _share(costs, lambda charge: _passes(case, charge, r"DataLoader|dataloader\.py")) > 0.5:
+            return Remedy(f"{ADD_WORKERS} Or make that line cheaper.", "The loader has no workers.")
+        return Remedy(f"{LESS_WORK} Or prepare batches ahead, in another thread or process.")
+    if is_full:
+        return Remedy(
+            "Give the loader workers (`num_workers=N`) if it has none, and otherwise move to "
+            f"{larger}. PyTorch's own threads can keep every CPU busy for nothing.",
+            load,
+        )
+    return Remedy(f"{ADD_WORKERS} If it has workers, add more, or decode on the GPU.", load)
+
+
+def for_slow_code(case: Case, costs: Costs) -> Remedy:
+    if case.is_serving:
+        return Remedy(SEE_THE_SERVER)
+    where = "on the GPU or in another process" if case.work.lanes else "in another process"
+    return Remedy(f"Vectorise that code, run it only every few steps, or run it {where}.")
+
+
+def for_blocking(case: Case, costs: Costs) -> Remedy:
+    if _share(costs, lambda charge: charge.cause == causes.SLEEP) > 0.5:
+        return Remedy("Remove the sleep, or wait in another thread.", "It sleeps.")
+    if _share(costs, lambda charge: charge.cause == causes.IO) > 0.5:
+        advice = "Read or write less often, or in another thread while the step goes on."
+        return Remedy(advice, "It waits for a file, a pipe or the network.")
+    return Remedy("Collect the result later, once the next step has been started.")
+
+
+def for_logging(case: Case, costs: Costs) -> Remedy:
+    return Remedy(
+        "Log, and compute metrics, only every 50 or 100 steps. In between, add the values up "
+        "where they are, without reading them."
+    )
+
+
+def for_checkpoints(case: Case, costs: Costs) -> Remedy:
+    return Remedy(
+        "Save less often, or in the background: `torch.distributed.checkpoint.async_save`, or "
+        "Orbax's `AsyncCheckpointer`."
+    )
+
+
+def for_collections(case: Case, costs: Costs) -> Remedy:
+    if _share(costs, lambda charge: charge.detail == "explicit") > 0.5:
+        return Remedy("Take `gc.collect()` out of the loop. A tensor is freed without it.")
+    return Remedy(
+        "Call `gc.freeze()` once the model and data are loaded, so that collections pass over "
+        "them. Or make fewer objects in the step.",
+        "Python starts these collections by itself, at whichever line makes an object.",
+    )
+
+
+def for_recompiles(case: Case, costs: Costs) -> Remedy:
+    latest = case.session.query(RECOMPILES.format(case.budget.schema))
+    reason = " ".join(GUARD_NUMBER.sub("", latest[0]["detail"]).split())[:200] if latest else ""
+    advice = (
+        "Keep what the compiled function depends on the same from step to step: pad to a few "
+        "shapes, pass numbers as tensors, and compile once, outside the loop."
+    )
+    if _share(costs, lambda charge: _passes(case, charge, "torch/_")) > 0.5:
+        advice += " `torch.compile(dynamic=True)` lets shapes vary."
+    return Remedy(advice, reason and f"The latest reason: `{reason.replace('`', '')}`.")
+
+
+def for_allocations(case: Case, costs: Costs) -> Remedy:
+    emptying = {c: ns for c, ns in costs.items() if _passes(case, c, " empty_cache$")}
+    if emptying:
+        advice = (
+            "Take `torch.cuda.empty_cache()` out of the loop. It waits for the GPU, and the next "
+            "step must get the same memory back from the driver."
+        )
+        return Remedy(advice, blamed=emptying)
+    if _share(costs, lambda charge: "Host" in charge.detail) > 0.5:
+        return Remedy("Pin one buffer once and reuse it, or let the loader pin its batches.")
+    if _share(costs, lambda charge: "Free" in charge.detail or not charge.detail) > 0.1:
+        return Remedy(
+            "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, or use less memory. An "
+            "allocator that runs out gives back all that it has cached, and tries again."
+        )
+    return Remedy("Keep the tensors' sizes the same from step to step, or run the largest first.")
+
+
+def for_loading(case: Case, costs: Costs) -> Remedy:
+    return Remedy("Capture each graph once and replay it, and pad inputs to a few shapes.")
+
+
+def for_anomaly_mode(case: Case, costs: Costs) -> Remedy:
+    return Remedy(
+        "Remove `set_detect_anomaly(True)` or `detect_anomaly()`: they are for debugging."
+    )
+
+
+def for_the_gil(case: Case, costs: Costs) -> Remedy:
+    return Remedy(
+        "Move that thread's work to another process, or into code that lets go of the GIL, such "
+        "as NumPy's. After each operator the step waits up to 5 ms to get the GIL back."
+    )
+
+
+def for_cores(case: Case, costs: Costs) -> Remedy:
+    busy, cpus = _cpu_load(case)
+    larger = case.hardware.larger_machine or "a machine with more CPUs"
+    if 0 < busy < cpus / 2:
+        return Remedy(
+            "Let the program use more cores: check `taskset`, `sched_setaffinity` and any CPU "
+            "limit of its container. Or give it fewer threads and workers.",
+            f"Only {busy:.1f} of the host's {cpus:g} CPUs are busy.",
+        )
+    return Remedy(
+        "Run fewer threads and workers (`OMP_NUM_THREADS`, `num_workers`), stop what else runs on "
+        f"the host, or use {larger}."
+    )
+
+
+def _cpu_load(case: Case) -> tuple[float, float]:
+    """Return how many CPUs were busy, and how many there are. Both are 0 if that is not known."""
+    rows = [row for row in case.samples("cpu_load") if row["cpus"] and row["busy_cpus"]]
+    busy, cpus = (statistics.fmean([r[k] for r in rows] or [0]) for k in ("busy_cpus", "cpus"))
+    return busy, cpus
+
+
+def _passes(case: Case, charge: Charge, pattern: str) -> bool:
+    frames = case.budget.sources.outwards(charge.stack)
+    return any(re.search(pattern, f"{frame['file']} {frame['function']}") for frame in frames)
+
+
+def _share(costs: Costs, test: Callable[[Charge], bool]) -> float:
+    return sum(ns for charge, ns in costs.items() if test(charge)) / max(1, sum(costs.values()))

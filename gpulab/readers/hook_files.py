@@ -1,0 +1,58 @@
+"""Reads a pass of our own: the tracer's and the sampler's files, and what the hook wrote beside."""
+
+import json
+from pathlib import Path
+
+from gpulab.readers.trace import PATTERN, Trace
+from gpulab.session.step_names import FOUND_STEP
+from gpulab.session.tables import Row, TableWriter
+
+RESULT = "result.json"  # a built-in workload's
+FOUND_STEPS = "steps-*.jsonl"
+OWN_MARKS = "own marks"
+
+
+def json_lines(path: Path) -> list[Row]:
+    """Read the hook's rows, without a last one that was cut short."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+
+
+def found_steps(path: Path) -> list[Row]:
+    """Return a process's steps and their warm-up, from the last source that had any measured."""
+    steps = json_lines(path)
+    attempts = [step.get("attempt") for step in steps if step["name"] == FOUND_STEP]
+    return [step for step in steps if not attempts or step.get("attempt") == attempts[-1]]
+
+
+def read_pass(folder: Path, tables: TableWriter) -> None:
+    compiled = (json.loads(path.read_bytes()) for path in folder.glob("compiled-*.json"))
+    trace = Trace(tables, [row for rows in compiled for row in rows])
+    trace.read(list(folder.glob(PATTERN)))
+    for path in sorted(folder.glob(FOUND_STEPS)):
+        _add_ranges(trace, found_steps(path))
+    if (folder / RESULT).exists():
+        _add_ranges(trace, json.loads((folder / RESULT).read_bytes())["ranges"])
+    for path in folder.glob("gpu-steps-*.jsonl"):
+        for step in json_lines(path):
+            tables.add("gpu_steps", **step)
+    for path in folder.glob("events-*.jsonl"):
+        process = trace.process_with(path.stem.partition("-")[2]).number
+        for event in json_lines(path):
+            tables.add("events", process=process, **event | {"stack": trace.stack(event["stack"])})
+    for path in folder.glob("no-samples.txt"):
+        tables.add("warnings", message=f"The CPU was not sampled: {path.read_text()}.")
+    trace.write_processes()
+
+
+def _add_ranges(trace: Trace, ranges: list[Row]) -> None:
+    """Add what Python has timed. A program's own marks are NVTX's, if the tracer saw those."""
+    for timed in ranges:
+        process = trace.process_with(str(timed.get("pid", f"rank {timed.get('rank')}")))
+        known: Row = {
+            "capture": "all",
+            "rank": str(timed.get("rank")),
+            "steps": timed.get("found_by"),
+        }
+        process.facts = known | process.facts
+        if not (process.range_begins and timed.get("source", OWN_MARKS) == OWN_MARKS):
+            trace.tables.add("ranges", process=process.number, domain="", **timed)
