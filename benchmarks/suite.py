@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import analysis, overhead, transfers, verdicts
+from benchmarks.diagnosis import score
 from gpulab.errors import GpulabError, suggest
 from gpulab.progress import say, stage
 from gpulab.remote.workspace import venvs
@@ -19,7 +20,8 @@ WITHOUT_GPU: dict[str, Callable[[int | None, Path, analysis.Show], analysis.Resu
     "compare": verdicts.measure,
     "upload": transfers.measure,
 }
-NAMES = [*overhead.BENCHMARKS, *WITHOUT_GPU]
+WITH_GPU = [*overhead.BENCHMARKS, "diagnosis"]
+NAMES = [*WITH_GPU, *WITHOUT_GPU]
 
 
 def bench(only: str | None, rounds: str | None, python: str | None) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def bench(only: str | None, rounds: str | None, python: str | None) -> dict[str,
     with connect("local") as target:
         gpu = next(iter(target.facts.gpus), None)
         names = chosen or _possible(has_gpu=bool(gpu))
-        if traces := overhead.BENCHMARKS.keys() & names:
+        if traces := set(WITH_GPU) & set(names):
             if not gpu:
                 raise GpulabError(
                     f"These benchmarks need a GPU: {', '.join(sorted(traces))}.",
@@ -50,19 +52,21 @@ def bench(only: str | None, rounds: str | None, python: str | None) -> dict[str,
         with stage(f"Benchmark {name}") as show, tempfile.TemporaryDirectory() as folder:
             if name in WITHOUT_GPU:
                 results[name] = WITHOUT_GPU[name](turns, Path(folder), show)
+            elif name == "diagnosis":
+                results[name] = score.measure(str(python), Path(folder), show)
             else:
                 setting = (str(python), library, turns or TRACER_ROUNDS, Path(folder), show)
                 results[name] = overhead.BENCHMARKS[name](overhead.Bench(*setting))
     return {
         "gpu": gpu and gpu.name,
         "driver": gpu and gpu.driver,
-        "rounds": turns or (TRACER_ROUNDS if traces else None),
+        "rounds": turns or (TRACER_ROUNDS if traces - {"diagnosis"} else None),
         "benchmarks": results,
     }
 
 
 def _possible(has_gpu: bool) -> list[str]:
-    left_out = {} if has_gpu else {"a GPU": list(overhead.BENCHMARKS)}
+    left_out = {} if has_gpu else {"a GPU": WITH_GPU}
     if not analysis.SHARED_DATA.is_dir():
         left_out[f"the traces in {analysis.SHARED_DATA}"] = list(analysis.WITH_SHARED_DATA)
     for need, names in left_out.items():

@@ -97,7 +97,7 @@ def _enter(caller: Meaning, frame: int, text: str, is_users: bool) -> Meaning:
     # A progress bar, say, is not the cause of what it calls back.
     kept = None if is_users and caller.cause == causes.LOGGING else caller.cause
     order = [*CAUSES, None]
-    if is_users or order.index(kept) <= order.index(cause):
+    if order.index(kept) <= order.index(cause):
         cause, began_at = kept, caller.began_at
     else:
         began_at = frame

@@ -53,9 +53,9 @@ class Finder:
             self._choose(source, chosen, warmup)
         return (source, chosen) == (self._source, self._chosen)
 
-    def on_step(self, source: str, called: Hashable, warmup: int | None = None) -> None:
+    def on_step(self, source: str, called: Hashable) -> None:
         """End a step and begin the next, so that each includes the wait for its data."""
-        if self.trust(source, called, warmup):
+        if self.trust(source, called):
             self.steps.end()
             self.steps.begin()
             self.on_settling()
@@ -78,8 +78,11 @@ class Finder:
         """Take tokens for steps, until it is clear that `generate` is called again and again."""
         self._generate_calls += 1
         warmup = FOUND_WARMUP if self.settings["warmup"] is None else self.settings["warmup"]
-        if self.expected or self._generate_calls >= max(2, warmup):
-            self.on_step(GENERATE, None, None if self.expected else 1)
+        if self._source == GENERATE:
+            self.on_step(GENERATE, None)
+        elif self.expected or self._generate_calls >= max(2, warmup):
+            if self.trust(GENERATE, None, None if self.expected else 1):
+                self.steps.begin()
 
     def _choose(self, source: str, chosen: Hashable, warmup: int | None = None) -> None:
         self._source, self._chosen = source, chosen

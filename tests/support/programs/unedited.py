@@ -225,6 +225,7 @@ for program in PROGRAMS:
         torch.cuda.nvtx._nvtx = NoNvtx  # a CPU build has none
         settings = {"folder": str(folder), "control": str(folder), "steps": 5, "warmup": None}
         if program not in (accumulating, evaluating):  # this file would make them all wait
+            step_finder.WAIT_FOR_TRAINING_SECONDS = 0
             step_finder.TRAINS = re.compile(b"(?!)")
         settings |= {"duration_seconds": None, "probes": [], "step_name": "step ?1?"}
         settings |= {"warmup_name": "warmup", "marks_steps": False}

@@ -1,0 +1,1 @@
+"""Programs with a known cause of slowness, and how often gpulab names it."""
