@@ -54,8 +54,8 @@ CREATE OR REPLACE TEMP TABLE stack_parts (
 RANKED = f"""
 CREATE OR REPLACE TEMP TABLE stack_totals AS
 SELECT stack, path, kind, stack_parts.name,
-       CASE WHEN stack IS NULL AND EXISTS (FROM {{0}}.frames) THEN {THREAD_NAME} END
-           AS thread_name,
+       CASE WHEN stack IS NULL AND EXISTS (FROM stack_parts WHERE stack IS NOT NULL)
+           THEN {THREAD_NAME} END AS thread_name,
        sum(calls)::BIGINT AS calls, sum(total)::BIGINT AS total
 FROM stack_parts LEFT JOIN {{0}}.threads USING (process, thread) WHERE total > 0
 GROUP BY ALL ORDER BY total DESC, stack, path, stack_parts.name {{1}}
