@@ -87,7 +87,7 @@ class TestTheH100Trace:
         assert (names[0], len(set(names))) == ("internal::gemvx::kernel <7>", 25)
 
     def test_every_kernel_has_a_stack(self, h100):
-        with_stack = "kernels JOIN calls USING (process, correlation) WHERE stack > 0"
+        with_stack = "kernels JOIN calls USING (process, correlation) WHERE calls.stack > 0"
         assert count(open_session(h100["session"]), with_stack) == h100["kernels"]["count"]
         assert h100["top_lines"][1]["function"] == "T5LayerNorm.forward"
 

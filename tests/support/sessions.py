@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from gpulab import open_session
@@ -55,10 +56,23 @@ def count(session, table):
     return column(session, f"SELECT count(*) FROM {table}")[0]
 
 
+def sampled_ms(session):
+    """The time of the samples by thread, state and functions, as in "outer > inner"."""
+    frames = {row["frame"]: row for row in session.query("FROM frames")}
+    totals = Counter()
+    for row in session.query("FROM samples"):
+        functions, frame = [], frames.get(row["stack"])
+        while frame:
+            functions.insert(0, frame["function"])
+            frame = frames.get(frame["caller"])
+        totals[row["thread"], row["state"], " > ".join(functions)] += row["duration_ns"]
+    return {key: total / 1e6 for key, total in totals.items()}
+
+
 def stacks_by_kernel(session):
     """For each kernel name, the [file, function, line] of its launch, innermost first."""
     frames = {row["frame"]: row for row in session.query("FROM frames")}
-    launches = "SELECT DISTINCT name, stack FROM kernels JOIN calls USING (process, correlation)"
+    launches = "SELECT name, calls.stack FROM kernels JOIN calls USING (process, correlation)"
     stacks = {}
     for launch in session.query(launches):
         stack, frame = [], frames.get(launch["stack"])
