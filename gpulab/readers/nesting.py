@@ -1,20 +1,26 @@
 """Stacks, from how a thread's operators, ranges and Python calls nest."""
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from gpulab.readers.cuda import Integers
+from gpulab.session.arrays import run_starts
 from gpulab.session.spans import MOST_DEPTH, SpanTree
-from gpulab.session.step_names import NUMBER
-from gpulab.session.tables import TableWriter
+from gpulab.session.step_names import ANY_MARK, NUMBER
+from gpulab.session.tables import BACKWARD, TableWriter
 
 OPERATOR, ANNOTATION, PYTHON = range(3)
 SOURCE_LINE = re.compile(r"(.{1,1000}?)\((\d{1,9})\): (.*)", re.DOTALL)
 # What would keep equal frames apart: an object's address, and the number of a step.
 INCIDENTAL = re.compile(rf" at 0x[0-9a-f]+|(?<=[Ss]tep){NUMBER}+$")
+STEP_MARK = re.compile(ANY_MARK)
+MODULE = "nn.Module: "
+
+Place = tuple[str, str, int | None]  # a file, a function and a line
 
 
 class Label(NamedTuple):
@@ -34,8 +40,11 @@ class Spans(NamedTuple):
     def only(self, kept: np.ndarray) -> "Spans":
         return Spans(*(column[kept] for column in self))
 
+    def order(self) -> Integers:
+        return np.lexsort((-self.duration, self.start))
+
     def outermost_first(self) -> "Spans":
-        return self.only(np.lexsort((-self.duration, self.start)))
+        return self.only(self.order())
 
     def tree(self) -> SpanTree:
         return SpanTree(self.start, self.start + self.duration)
@@ -46,8 +55,9 @@ class Frames:
 
     def __init__(self, tables: TableWriter) -> None:
         self._tables = tables
-        self._known: dict[tuple[int, str], int] = {}
+        self._known: dict[tuple[int, str | Place], int] = {}
         self._depths = [0]
+        self._has_source = [False]  # whether a stack has a file or a module
 
     def enter(self, caller: int, label: Label) -> int:
         if label.call_stack and not caller:
@@ -55,46 +65,59 @@ class Frames:
                 caller = self._frame(caller, text)
         return self._frame(caller, label.name)
 
+    def chain(self, caller: int, places: Iterable[Place]) -> int:
+        """Enter frames, the outermost first."""
+        for place in places:
+            caller = self._known.get((caller, place)) or self._add(caller, place)
+        return caller
+
+    def backward_of(self, forward: int) -> int:
+        """Return the frame for a forward stack's backward work, or 0 if it would tell nothing."""
+        return self._frame(forward, BACKWARD) if self._has_source[forward] else 0
+
     def _frame(self, caller: int, text: str) -> int:
         if frame := self._known.get((caller, text)):
             return frame
+        name = INCIDENTAL.sub("", text)
+        match = SOURCE_LINE.fullmatch(name)
+        place = (match[1], match[3], int(match[2])) if match else ("", name, None)
+        frame = self._known[caller, text] = self.chain(caller, [place])
+        return frame
+
+    def _add(self, caller: int, place: Place) -> int:
         if self._depths[caller] >= MOST_DEPTH:
             return caller
-        name = INCIDENTAL.sub("", text)
-        if (caller, name) not in self._known:
-            frame = self._known[caller, name] = len(self._depths)
-            self._depths.append(self._depths[caller] + 1)
-            match = SOURCE_LINE.fullmatch(name)
-            file, line, function = (
-                (match[1], int(match[2]), match[3]) if match else ("", None, name)
-            )
-            place = {"file": file, "function": function, "line": line or None}
-            self._tables.add("frames", frame=frame, caller=caller or None, **place)
-        frame = self._known[caller, text] = self._known[caller, name]
+        file, function, line = place
+        frame = self._known[caller, place] = len(self._depths)
+        self._depths.append(self._depths[caller] + 1)
+        self._has_source.append(self._has_source[caller] or bool(file) or MODULE in function)
+        row = {"file": file, "function": function, "line": line or None}
+        self._tables.add("frames", frame=frame, caller=caller or None, **row)
         return frame
 
 
 class Nest:
-    """One thread's spans, outermost first. Only those around a call become frames."""
+    """One thread's spans, outermost first. Only those around a call or a sample become frames."""
 
     def __init__(self, spans: Spans, labels: Sequence[Label], frames: Frames) -> None:
-        self._spans, self._labels, self._frames = spans, labels, frames
-        self._tree = spans.tree()
-        self._frame_of = np.zeros(len(self._tree.parents), np.int64)
+        self.spans, self._labels, self._frames = spans, labels, frames
+        self.tree = spans.tree()
+        # For a backward operator, the forward one, whose stack takes the place of its callers.
+        self.causes: dict[int, tuple[Nest, int]] = {}
+        self._frame_of = np.zeros(len(self.tree.parents), np.int64)
+        self._entered: dict[int, int] = {}  # by a caller and a label, as one number
 
     def stacks_at(self, times: Integers) -> Integers:
         """Return the innermost frame at each time, or 0."""
-        spans = self._tree.innermost_at(times)
-        self._resolve(np.unique(spans).tolist())
+        spans = self.tree.innermost_at(times)
+        self._resolve(spans[run_starts(spans)].tolist())
         return self._frame_of[spans]
 
-    def _resolve(self, spans: list[int]) -> None:
+    def _resolve(self, spans: list[int]) -> int:
+        """Give these spans their frames, and return that of the last."""
         # Plain memory is several times faster than NumPy for one element at a time.
-        parents, label_of, frame_of = (
-            self._tree.parents.data,
-            self._spans.label.data,
-            self._frame_of.data,
-        )
+        parents, label_of = self.tree.parents.data, self.spans.label.data
+        frame_of, causes, entered, frame = self._frame_of.data, self.causes, self._entered, 0
         for innermost in spans:
             unresolved, span = [], innermost
             while span >= 0 and not frame_of[span]:
@@ -102,4 +125,21 @@ class Nest:
                 span = parents[span]
             frame = frame_of[span]
             for span in reversed(unresolved):
-                frame = frame_of[span] = self._frames.enter(frame, self._labels[label_of[span]])
+                if span in causes:
+                    nest, forward = causes[span]
+                    frame = self._frames.backward_of(nest._resolve([forward])) or frame
+                if (key := frame << 32 | label_of[span]) not in entered:
+                    entered[key] = self._frames.enter(frame, self._labels[label_of[span]])
+                frame = frame_of[span] = entered[key]
+        return frame
+
+
+def step_marks(labels: Sequence[Label]) -> np.ndarray:
+    """Say of each label whether it marks a step."""
+    return np.array(
+        [its.kind == ANNOTATION and bool(STEP_MARK.fullmatch(its.name)) for its in labels], bool
+    )
+
+
+def nullable(stacks: Integers) -> Any:
+    return pa.array(stacks, mask=stacks == 0)

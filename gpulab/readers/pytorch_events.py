@@ -18,6 +18,8 @@ ARGUMENT_NAMES = {
     "dimensions": "Input Dims",
     "types": "Input type",
     "call_stack": "Call stack",
+    "sequence": "Sequence number",
+    "forward_thread": "Fwd thread id",
     "device_type": "Device Type",
     "device_id": "Device Id",
     "allocated": "Total Allocated",
@@ -41,6 +43,8 @@ class Arguments(Struct, rename=ARGUMENT_NAMES, gc=False, frozen=True):
     dimensions: Raw = ABSENT
     types: Raw = ABSENT
     call_stack: Any = ""
+    sequence: Any = None
+    forward_thread: Any = -1
     device_type: Any = None
     device_id: Any = None
     allocated: Any = None

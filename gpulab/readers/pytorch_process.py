@@ -8,10 +8,12 @@ import pyarrow.compute as pc
 
 from gpulab.errors import GpulabError
 from gpulab.readers import cuda
-from gpulab.readers.cuda import ApiTotals, coded
-from gpulab.readers.nesting import ANNOTATION, OPERATOR, PYTHON, Frames, Nest, Spans
+from gpulab.readers.cuda import ApiTotals, Integers, coded
+from gpulab.readers.nesting import ANNOTATION, OPERATOR, PYTHON, Frames, Nest, Spans, nullable
+from gpulab.readers.pytorch_backward import Numbered, link_backward
 from gpulab.readers.pytorch_events import Document
 from gpulab.readers.pytorch_rows import Rows
+from gpulab.readers.pytorch_samples import Sampler
 from gpulab.session.arrays import FOREVER, groups
 from gpulab.session.clock_checks import DAY_NS, SECOND_NS
 from gpulab.session.tables import Batch, TableWriter
@@ -27,7 +29,7 @@ class Process:
         self._names = coded(np.arange(len(rows.labels)), [label.name for label in rows.labels])
         self._inputs = coded(np.arange(len(rows.labels)), [label.inputs for label in rows.labels])
 
-    def write(self, frames: Frames, totals: ApiTotals) -> None:
+    def write(self, frames: Frames, totals: ApiTotals, most_samples: int) -> None:
         calls = self._calls(totals)
         self._write_kernels(calls)
         for table in ("copies", "memsets", "memory"):
@@ -36,20 +38,41 @@ class Process:
 
         call_starts, stacks = calls["start_ns"].to_numpy(), np.zeros(len(calls), np.int64)
         calls_of = dict(groups(calls["thread"].to_numpy()))
-        table = self._possible("spans")
+        sampler = Sampler(self._rows.labels)
+        nests = self._nests({t: call_starts[own] for t, own in calls_of.items()}, frames, sampler)
+        for thread, own in calls_of.items():
+            stacks[own] = nests[thread].stacks_at(call_starts[own])
+        self._extend("calls", _columns(calls) | {"stack": nullable(stacks)})
+        for rows in sampler.samples(most_samples):
+            self._extend("samples", rows)
+        for rows in sampler.events():
+            self._extend("events", rows)
+        self._describe(set(nests))
+
+    def _nests(
+        self, call_starts: dict[int, Integers], frames: Frames, sampler: Sampler
+    ) -> dict[int, Nest]:
+        """Write the spans of each thread, and nest them."""
+        table, labels = self._possible("spans"), self._rows.labels
         everything = Spans(
             *(table[name].to_numpy() for name in ("start_ns", "duration_ns", "label"))
         )
-        threads = set(calls_of)
-        for thread, indices in groups(table["thread"].to_numpy()):
-            threads.add(thread)
-            spans = everything.only(indices).outermost_first()
+        has_sources = any(label.kind == PYTHON or label.call_stack for label in labels)
+        autograd = ["sequence", "forward_thread"] if has_sources else []
+        numbers = [table[name].fill_null(-1).to_numpy() for name in autograd]
+        nests, numbered, none = {}, {}, np.zeros(0, np.int64)
+        places = dict.fromkeys(call_starts, none) | dict(groups(table["thread"].to_numpy()))
+        for thread, indices in sorted(places.items()):
+            order = indices[everything.only(indices).order()]
+            spans = everything.only(order)
             self._write_spans(thread, spans)
-            if (own := calls_of.get(thread)) is not None:
-                nest = Nest(self._stackable(spans), self._rows.labels, frames)
-                stacks[own] = nest.stacks_at(call_starts[own])
-        self._extend("calls", _columns(calls) | {"stack": pa.array(stacks, mask=stacks == 0)})
-        self._describe(threads)
+            kept = self._stackable(spans)
+            nests[thread] = nest = Nest(spans.only(kept), labels, frames)
+            sampler.add(thread, spans, nest, call_starts.get(thread, none))
+            if numbers:
+                numbered[thread] = Numbered(nest, *(column[order[kept]] for column in numbers))
+        link_backward(numbered, labels)
+        return nests
 
     def _possible(self, name: str) -> Any:
         """Take the CPU's events, less those that begin or end far from all the others."""
@@ -108,10 +131,10 @@ class Process:
         }
         self._extend("operators", columns(operators) | details)
 
-    def _stackable(self, spans: Spans) -> Spans:
-        """Keep the spans that nest. An annotation crosses Python calls, so the two cannot mix."""
+    def _stackable(self, spans: Spans) -> np.ndarray:
+        """Say which spans nest. An annotation crosses Python calls, so the two cannot mix."""
         kinds = self._kinds[spans.label]
-        return spans.only(kinds != ANNOTATION) if (kinds == PYTHON).any() else spans
+        return np.asarray((kinds != ANNOTATION) | ~(kinds == PYTHON).any())
 
     def _describe(self, threads: set[int]) -> None:
         distributed = self._document.distributed_info

@@ -1,5 +1,6 @@
 """Sorts torch.profiler's events into compact columns, a slice of the file at a time."""
 
+import contextlib
 import functools
 import json
 import re
@@ -26,7 +27,7 @@ FIELDS = {
     "calls": [*SPAN, "thread", "correlation", "api"],
     "overheads": [*SPAN, "thread", "name"],
     "memory": ["start_ns", "device", "allocated_bytes", "reserved_bytes"],
-    "spans": [*SPAN, "thread", "label"],
+    "spans": [*SPAN, "thread", "label", "sequence", "forward_thread"],
 }
 SCHEMAS = {
     table: pa.schema({name: COLUMNS.get(table, {}).get(name, LONG) for name in names})
@@ -156,7 +157,8 @@ class Rows:
                 self.labels.append(
                     _label(kind, key) if isinstance(key, str) else _label(kind, *key)
                 )
-        self._append("spans", *_thread_spans(events), [numbers[key] for key in keys])
+        autograd = _autograd(events) if kind == OPERATOR else [pa.nulls(len(events), LONG)] * 2
+        self._append("spans", *_thread_spans(events), [numbers[key] for key in keys], *autograd)
 
     def _append(self, table: str, *columns: Any) -> None:
         self._batches[table].append(pa.record_batch(list(columns), SCHEMAS[table]))
@@ -171,6 +173,16 @@ def _work(events: Events) -> tuple[Any, ...]:
 def _thread_spans(events: Events) -> tuple[Any, ...]:
     threads = np.fromiter(map(_thread, [event.tid for event in events]), np.int64)
     return starts(events), durations(events), threads
+
+
+def _autograd(events: Events) -> list[Any]:
+    """Read the operators' sequence numbers and forward threads, which a trace can do without."""
+    columns = np.full((2, len(events)), -1)
+    numbered = [place for place, event in enumerate(events) if event.args.sequence is not None]
+    args = [events[place].args for place in numbered]
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        columns[:, numbered] = [a.sequence for a in args], [a.forward_thread for a in args]
+    return list(columns)
 
 
 def _pid(recorded: int | str | None) -> int | None:

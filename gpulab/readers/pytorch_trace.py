@@ -23,6 +23,7 @@ from gpulab.readers.opening import RECORD_LESS
 from gpulab.readers.pytorch_events import Distributed, Document
 from gpulab.readers.pytorch_process import Process
 from gpulab.readers.pytorch_rows import BEFORE_KINETO, Rows
+from gpulab.readers.sampling import MOST_SAMPLES
 from gpulab.session.tables import TableWriter
 
 UNREADABLE = (pa.ArrowException, ValueError, TypeError, ArithmeticError, RecursionError)
@@ -39,6 +40,7 @@ class Recording(NamedTuple):
     is_merged: bool  # with other ranks
     rows: Rows
     document: Document
+    most_samples: int  # its share of the file's
 
 
 def read_pytorch(path: Path, tables: TableWriter) -> None:
@@ -59,7 +61,8 @@ def read_pytorch_levels(levels: list[list[Path]], tables: TableWriter) -> None:
 
     def write(recording: Recording) -> None:
         with _refusing(recording.path):
-            Process(len(written), recording.rows, recording.document, tables).write(frames, totals)
+            process = Process(len(written), recording.rows, recording.document, tables)
+            process.write(frames, totals, recording.most_samples)
             tables.check_rows()
         written.append(recording)
 
@@ -110,7 +113,8 @@ def _recordings(paths: list[Path], tables: TableWriter) -> Iterator[Recording]:
                 document.distributed_info = Distributed(rank)
             elif not document.distributed_info or document.distributed_info.rank is None:
                 document.distributed_info = Distributed(named_ranks.get(path))
-            yield Recording(path, label, is_merged, trace.processes.pop(label), document)
+            rows = trace.processes.pop(label)
+            yield Recording(path, label, is_merged, rows, document, MOST_SAMPLES // len(labels))
 
 
 def _ranks_by_name(paths: list[Path]) -> dict[Path, int]:

@@ -1,0 +1,59 @@
+"""What the threads of a Chrome trace were doing: regular samples, collections and compiles."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from gpulab.readers.cuda import Integers
+from gpulab.readers.nesting import Label, Nest, Spans, nullable, step_marks
+from gpulab.readers.sampling import Activity, instants
+from gpulab.session.tables import Batch
+
+EVENTS = {
+    "gc": re.compile("Python GC"),
+    "compile": re.compile(
+        r"(_compile(\.<locals>)?(\.compile_inner)?|compile_fx\.<locals>\.bw_compiler)"
+        r" \(dynamo_timed\)"
+    ),
+}
+
+
+class Sampler:
+    """Is told of each thread of one process, and then gives the rows of `samples` and `events`."""
+
+    def __init__(self, labels: Sequence[Label]) -> None:
+        self._marks = step_marks(labels)
+        self._events = {
+            kind: np.array([bool(pattern.fullmatch(label.name)) for label in labels], bool)
+            for kind, pattern in EVENTS.items()
+        }
+        self._nests: dict[int, Nest] = {}
+        self._activities: dict[int, Activity] = {}
+        self._found: list[tuple[int, str, Spans]] = []
+
+    def add(self, thread: int, spans: Spans, nest: Nest, call_starts: Integers) -> None:
+        leads = bool(len(call_starts) or self._marks[spans.label].any())
+        if leads:
+            start = np.r_[spans.start[:1], call_starts]
+            end = np.r_[spans.start + spans.duration, call_starts]
+            activity = Activity(start.min(keepdims=True), end.max(keepdims=True), leads)
+        else:
+            activity = Activity(nest.tree.starts, nest.tree.ends[:-1], leads)
+        self._nests[thread], self._activities[thread] = nest, activity
+        for kind, is_one in self._events.items():
+            if is_one.any():
+                found = spans.only(is_one[spans.label])
+                self._found.append((thread, kind, found.only(found.tree().parents[:-1] < 0)))
+
+    def samples(self, most: int) -> Iterator[Batch]:
+        for thread, times, interval in instants(self._activities, most):
+            stacks = nullable(self._nests[thread].stacks_at(times))
+            yield {"thread": thread, "start_ns": times, "duration_ns": interval, "stack": stacks}
+
+    def events(self) -> Iterator[Batch]:
+        for thread, kind, spans in self._found:
+            stacks = nullable(self._nests[thread].stacks_at(spans.start - 1))  # around it
+            times = {"start_ns": spans.start, "duration_ns": spans.duration}
+            yield times | {"thread": thread, "kind": pa.repeat(kind, len(stacks)), "stack": stacks}
