@@ -1,5 +1,6 @@
 """Nsight's own reports, which only NVIDIA's programs can open."""
 
+import itertools
 import os
 import re
 import shlex
@@ -35,7 +36,10 @@ def read_nsys_report(path: Path, tables: TableWriter) -> None:
         options = ["export", "--type=sqlite", "--quiet=true", "--force-overwrite=true"]
         by_hand = f"nsys export --type sqlite --output report.sqlite {shlex.quote(path.name)}"
         export = folder / "report.sqlite"
-        _export("nsys", [*options, f"--output={export}", report], path, folder / "log", by_hand)
+        options += [f"--output={export}"]
+        # Python samples are in the blobs, a flag for which older releases lack.
+        forms = [[*options, *blobs, str(report)] for blobs in (["--include-blobs=true"], [])]
+        _export("nsys", forms, path, folder / "log", by_hand)
         read_nsys(export, tables, shown_as=path)
 
 
@@ -46,9 +50,8 @@ def read_ncu_report(path: Path, tables: TableWriter) -> None:
         by_hand = f"ncu --import {shlex.quote(path.name)} {shlex.join(NCU_OPTIONS)} > report.csv"
         pages = {page: folder / f"report.{page}.csv" for page in ("details", "raw")}
         for page, output in pages.items():
-            _export(
-                "ncu", ["--import", report, "--page", page, *NCU_OPTIONS], path, output, by_hand
-            )
+            arguments = ["--import", str(report), "--page", page, *NCU_OPTIONS]
+            _export("ncu", [arguments], path, output, by_hand)
         read_ncu(pages.values(), tables)
 
 
@@ -74,7 +77,7 @@ def find(program: str) -> list[Path]:
 
 
 def _export(
-    program: str, arguments: Sequence[str | Path], path: Path, output: Path, by_hand: str
+    program: str, forms: Sequence[list[str]], path: Path, output: Path, by_hand: str
 ) -> None:
     """Export with each copy of the tool in turn, since one older than the report cannot open it."""
     elsewhere = f"run this where it was recorded, and analyze the result:\n  {by_hand}"
@@ -84,7 +87,7 @@ def _export(
             f"Only NVIDIA's {program} can open {path}, and it is not on this machine.",
             f"Set GPULAB_{program.upper()} to its path, or {elsewhere}",
         )
-    for copy in copies:
+    for copy, arguments in itertools.product(copies, forms):
         with output.open("wb") as file:
             try:
                 done = subprocess.run(

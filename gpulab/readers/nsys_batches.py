@@ -1,16 +1,47 @@
 """From a batch of an nsys table's columns to ours."""
 
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from gpulab.readers.cuda import Integers
+from gpulab.session.arrays import groups
 from gpulab.session.tables import Batch
 
 # A global ID holds the thread in its lowest 24 bits, and the process in the next 24.
 ID_MASK = (1 << 24) - 1
 LATEST_NS = 1 << 62
+
+
+class Sampled(NamedTuple):
+    """The samples that nsys took of one thread, in order."""
+
+    start: Integers
+    key: Integers  # by which its stack is found
+
+
+def by_thread(batches: Iterable[Batch], names: str) -> dict[int, Integers]:
+    """Gather these columns for each global thread ID, in the order of the first: a time."""
+    parts = defaultdict(list)
+    for rows in batches:
+        columns = np.stack([rows[name] for name in names.split()])
+        if max(int(columns[0].max()), -int(columns[0].min())) > LATEST_NS:
+            raise ValueError("it holds an impossible time")
+        for thread, places in groups(rows["globalTid"]):
+            parts[thread].append(columns.take(places, 1))
+    found = {}
+    for thread in list(parts):
+        columns = np.concatenate(parts.pop(thread), 1)
+        found[thread] = columns.take(np.argsort(columns[0], kind="stable"), 1)
+    return found
+
+
+def among(column: str, numbers: Integers) -> str:
+    """Write a condition in SQL."""
+    return f"{column} IN ({','.join(map(str, numbers.tolist()))})"
 
 
 def thread_span(rows: Batch) -> Batch:

@@ -44,25 +44,30 @@ class NsysExport:
         present = self.columns(table)
         if not present:
             return []
+        present.add("rowid")
         chosen = ", ".join(_cut(name) if name in present else "NULL" for name in columns)
         return self._query(f"SELECT {chosen} FROM {table} WHERE {where}")
 
     def batches(
-        self, table: str, needed: str, optional: Mapping[str, int | str] | None = None
+        self,
+        table: str,
+        needed: str,
+        optional: Mapping[str, int | str] | None = None,
+        where: str = "true",
     ) -> Iterator[dict[str, Any]]:
         """Read a large table as arrays. An optional column's absent values become its default."""
         present = self.columns(table)
         if not present:
             return
-        if missing := set(needed.split()) - present:
+        if missing := set(needed.split()) - present - {"rowid"}:
             raise ValueError(f"{table} has no column {', '.join(sorted(missing))}")
-        chosen = [f'"{name}"' for name in needed.split()]
+        chosen = [f'"{name}" AS "{name}"' for name in needed.split()]
         defaults = optional or {}
         for name, default in defaults.items():
             if name in present:
                 text = f"coalesce(substr({name}, 1, {LONGEST_TEXT}), '') AS {name}"
                 chosen.append(text if isinstance(default, str) else f'"{name}"')
-        for batch in self._stream(f"SELECT {', '.join(chosen)} FROM {table}"):
+        for batch in self._stream(f"SELECT {', '.join(chosen)} FROM {table} WHERE {where}"):
             if self._is_closed:
                 return
             columns = {name: _integers(batch[name]) for name in needed.split()}
@@ -85,6 +90,10 @@ class NsysExport:
             )
         )
         return [found.get(number) or "" for number in wanted]
+
+    def strings_by_id(self, ids: Integers) -> dict[int, str]:
+        wanted = pa.array(ids).unique().to_numpy()
+        return dict(zip(wanted.tolist(), self.strings(wanted), strict=True))
 
     def texts(self, ids: Integers) -> tuple[Integers, list[str]]:
         """Return each row's index into the distinct strings, and those strings."""

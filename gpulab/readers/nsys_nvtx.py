@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpulab.readers.cuda import Integers, coded
-from gpulab.readers.nesting import ANNOTATION, Frames, Label, Nest, Spans
+from gpulab.readers.nesting import ANNOTATION, Frames, Label, Nest, Spans, step_marks
 from gpulab.readers.nsys_batches import distinct, pid_of, thread_span
 from gpulab.readers.nsys_database import NsysExport
 from gpulab.session.arrays import groups, only
@@ -24,33 +24,46 @@ OPTIONAL: dict[str, int | str] = {
 PUSHED, STARTED, DOMAIN_CREATED = (59, 70), (60, 71), 75
 # torch.autograd.profiler.emit_nvtx numbers every range, which would leave nothing to add up.
 SERIAL_NUMBERS = re.compile(r", (seq|stashed seq|op_id) = \d+|, input_op_ids = .*")
+# The ranges of --trace=python-gil, which cross the program's own.
+GIL_RANGES = ["Holding GIL", "Waiting for GIL"]
+HOLDING_GIL, WAITING_FOR_GIL = range(2)
 
 
 class Ranges:
     """Fills the table `ranges`, and then knows which of them were open at any time."""
 
-    def __init__(self, database: NsysExport, tables: TableWriter) -> None:
+    def __init__(self, database: NsysExport, frames: Frames, tables: TableWriter) -> None:
         self._database, self._tables = database, tables
-        self._name_numbers: dict[str, int] = {}
-        self._domains = self._read_domains()
+        self._name_numbers = {name: number for number, name in enumerate(GIL_RANGES)}
+        self.domains = self._read_domains()
         self.threads: list[int] = []
         pushed = [
             self._write(rows) for rows in database.batches(TABLE, "start eventType", OPTIONAL)
         ]
 
         threads, *columns = np.concatenate([np.zeros((4, 0), np.int64), *pushed], axis=1)
-        labels, frames = [Label(ANNOTATION, name) for name in self._name_numbers], Frames(tables)
-        self._nests = {
-            thread: Nest(Spans(*columns).only(indices).outermost_first(), labels, frames)
-            for thread, indices in groups(threads)
-        }
+        labels = [Label(ANNOTATION, name) for name in self._name_numbers]
+        is_mark = step_marks(labels)
+        # By global thread ID: the program's own ranges, those of the GIL, and both.
+        self.nests: dict[int, Nest] = {}
+        self.gil: dict[int, Spans] = {}
+        self._all: dict[int, Nest] = {}
+        self.stepping: set[int] = set()
+        for thread, indices in groups(threads):
+            spans = Spans(*columns).only(indices).outermost_first()
+            self.nests[thread] = self._all[thread] = Nest(spans, labels, frames)
+            if (is_gil := spans.label < len(GIL_RANGES)).any():
+                self.gil[thread] = spans.only(is_gil)
+                self.nests[thread] = Nest(spans.only(~is_gil), labels, frames)
+            if is_mark[spans.label].any():
+                self.stepping.add(thread)
 
-    def stacks_at(self, threads: Integers, times: Integers) -> Any:
+    def stacks_at(self, threads: Integers, times: Integers) -> Integers:
         stacks = np.zeros(len(times), np.int64)
-        for thread, indices in groups(threads) if self._nests else ():
-            if thread in self._nests:
-                stacks[indices] = self._nests[thread].stacks_at(times[indices])
-        return pa.array(stacks, mask=stacks == 0)
+        for thread, indices in groups(threads) if self._all else ():
+            if thread in self._all:
+                stacks[indices] = self._all[thread].stacks_at(times[indices])
+        return stacks
 
     def _write(self, rows: Batch) -> Integers:
         """Write the ranges, and return the thread, start, duration and name of those that nest."""
@@ -60,7 +73,7 @@ class Ranges:
         domains, codes = np.unique(ranges["domainId"] << 24 | span["process"], return_inverse=True)
         columns = {
             "duration_ns": pa.array(span["duration_ns"], mask=is_open),
-            "domain": coded(codes, [self._domains.get(key, "") for key in domains.tolist()]),
+            "domain": coded(codes, [self.domains.get(key, "") for key in domains.tolist()]),
             "name": coded(ranges["name"], names),
         }
         self._tables.extend("ranges", span | columns)

@@ -1,6 +1,7 @@
 """Reads the SQLite export of Nsight Systems. A process's number in the tables is its pid."""
 
 import sqlite3
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -12,8 +13,9 @@ import pyarrow as pa
 
 from gpulab.errors import GpulabError
 from gpulab.readers import cuda
-from gpulab.readers.cuda import ApiTotals, coded
+from gpulab.readers.cuda import ApiTotals, Integers, coded
 from gpulab.readers.demangle import demangle
+from gpulab.readers.nesting import Frames, nullable
 from gpulab.readers.nsys_batches import (
     ID_MASK,
     distinct,
@@ -22,9 +24,11 @@ from gpulab.readers.nsys_batches import (
     pid_of,
     thread_span,
 )
+from gpulab.readers.nsys_callchains import Callchains
 from gpulab.readers.nsys_database import NsysExport
 from gpulab.readers.nsys_nvtx import Ranges
-from gpulab.session.arrays import only
+from gpulab.readers.nsys_samples import Samples
+from gpulab.session.arrays import groups, only
 from gpulab.session.tables import SHAPE, Batch, TableWriter
 
 CUPTI = "CUPTI_ACTIVITY_KIND_"
@@ -35,6 +39,7 @@ HOST_SPAN = "start end nameId"
 # ENUM_CUDA_MEMCPY_OPER. An array lives on the device, and the last three are unified memory's.
 DIRECTIONS = "unknown HtoD DtoH HtoD DtoH DtoD DtoD DtoD DtoD HtoH PtoP HtoD DtoH DtoD".split()  # noqa: SIM905
 PAGEABLE, PINNED = 0, 1
+NEARLY_ALL = 0.9
 UNREADABLE = (
     sqlite3.Error,
     adbc_driver_manager.Error,
@@ -66,6 +71,16 @@ def read_nsys(path: Path, tables: TableWriter, shown_as: Path | None = None) -> 
         ) from error
 
 
+def _traced(chains: Integers, is_launch: np.ndarray) -> np.ndarray:
+    """Say which calls take their backtrace. By default only slow ones have one.
+
+    Launches take theirs if nearly all have one, or a few would stand for all in the top lines.
+    """
+    has_chain = chains >= 0
+    is_enough = (chains[is_launch] > 0).sum() >= NEARLY_ALL * is_launch.sum()
+    return np.asarray(has_chain & (~is_launch | is_enough))
+
+
 class _Export:
     def __init__(self, database: NsysExport, tables: TableWriter) -> None:
         self._database, self._tables = database, tables
@@ -80,10 +95,11 @@ class _Export:
             self._tables.extend("memsets", self._work(rows) | {"bytes": rows["bytes"]})
 
     def read_host(self) -> None:
-        ranges = Ranges(self._database, self._tables)
+        frames = Frames(self._tables)
+        ranges = Ranges(self._database, frames, self._tables)
         self._meet(ranges.threads)
-        self._calls(ranges)
-        self._os_calls()
+        calling = self._calls(ranges, Callchains(self._database, "CUDA_CALLCHAINS", frames))
+        self._threads.update(Samples(self._database, ranges, frames, self._tables).write(calling))
         self._overheads()
 
     def describe(self) -> None:
@@ -131,9 +147,12 @@ class _Export:
             columns["host_memory"] = coded(memory, ["pageable", "pinned", None])
             self._tables.extend("copies", self._work(rows) | columns)
 
-    def _calls(self, ranges: Ranges) -> None:
+    def _calls(self, ranges: Ranges, chains: Callchains) -> dict[int, list[int]]:
+        """Write the calls, and return some times of each thread's, with its first and last."""
         totals = ApiTotals("cuda")
+        calling: dict[int, list[int]] = defaultdict(list)
         optional = {"globalTid": 0, "correlationId": -1}
+        optional |= {"callchainId": -1} if chains.exist else {}
         for rows in self._database.batches(f"{CUPTI}RUNTIME", HOST_SPAN, optional):
             codes, recorded = self._database.texts(rows["nameId"])
             apis = [cuda.api_name(name) for name in recorded]
@@ -145,17 +164,18 @@ class _Export:
             calls = only(rows, kept)
             columns = {"kind": coded(codes[kept], kinds), "api": coded(codes[kept], apis)}
             columns["correlation"] = known(calls["correlationId"])
-            columns["stack"] = ranges.stacks_at(calls["globalTid"], calls["start"])
-            self._meet(distinct(calls["globalTid"]))
+            stacks = ranges.stacks_at(calls["globalTid"], calls["start"])
+            if chains.exist:
+                is_launch = np.array([kind == "launch" for kind in kinds])[codes[kept]]
+                own = _traced(calls["callchainId"], is_launch)
+                stacks[own] = chains.stacks(calls["callchainId"][own], stacks[own])
+            columns["stack"] = nullable(stacks)
+            for thread, own in groups(calls["globalTid"]):
+                calling[thread] += [calls["start"][own].min(), calls["end"][own].max()]
             self._tables.extend("calls", thread_span(calls) | columns)
         totals.write(self._tables)
-
-    def _os_calls(self) -> None:
-        totals = ApiTotals("os")
-        for rows in self._database.batches("OSRT_API", HOST_SPAN):
-            codes, apis = self._database.texts(rows["nameId"])
-            totals.add(apis, codes, durations_of(rows))
-        totals.write(self._tables)
+        self._meet(list(calling))
+        return calling
 
     def _overheads(self) -> None:
         for table in ("PROFILER_OVERHEAD", f"{CUPTI}OVERHEAD"):

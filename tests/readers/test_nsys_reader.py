@@ -163,6 +163,9 @@ def test_any_value_in_an_export_is_read_or_refused(data, value):
     nvtx = call(eventType=59, text="a", textId=None, domainId=0)
     gpu = {"id": 0, "name": "card", "uuid": "1", "smCount": 1}
     tables = {KERNELS: kernel(), CALLS: call(), "NVTX_EVENTS": nvtx, "TARGET_INFO_GPU": gpu}
+    tables |= {"OSRT_API": call(), "SCHED_EVENTS": call(isSchedIn=1)}
+    tables["COMPOSITE_EVENTS"] = call(id=1, cpuCycles=1)
+    tables["SAMPLING_CALLCHAINS"] = {"id": 1, "stackDepth": 0, "symbol": 5, "module": 0}
     row = tables[data.draw(st.sampled_from(list(tables)))]
     row[data.draw(st.sampled_from(list(row)))] = value
     with tempfile.TemporaryDirectory() as name, contextlib.suppress(GpulabError):
