@@ -10,6 +10,7 @@ from typing import Any
 
 import flan_t5
 import torch
+from gpulab_hook import sampler
 
 Step = Callable[[], None]
 
@@ -68,6 +69,7 @@ def main() -> None:
 
     with options.requests.open() as requests, options.answers.open("w") as answers:
         step()
+        sampler.start(sampler.STEPPING_INTERVAL_US)  # if GPULAB_SAMPLER asks for it
         warm_up = turn()
         os.sched_setaffinity(0, {options.core})
         print(warm_up, file=answers, flush=True)

@@ -1,5 +1,6 @@
 """What the tracer costs, beside CUPTI's floor, Nsight Systems and torch.profiler."""
 
+import json
 import shutil
 import statistics
 from collections.abc import Callable
@@ -45,6 +46,13 @@ class Bench:
         injected = dict.fromkeys(["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"], self.tracer)
         folder = {"GPULAB_TRACE_DIR": str(self.folder / "trace")}
         return Contender(plain.argv, {**plain.env, **injected, **folder, **settings})
+
+    def sampled(self, plain: Contender) -> Contender:
+        """Trace as the trace pass does: with the sampler, whose gate is a path that exists."""
+        folder = str(self.folder / "sampled")
+        Path(folder).mkdir()
+        sampler = json.dumps({"library": self.tracer, "folder": folder, "gate": folder})
+        return self.traced(plain, GPULAB_TRACE_DIR=folder, GPULAB_SAMPLER=sampler)
 
     def run(self, contenders: dict[str, Contender]) -> Turns:
         return take_turns(contenders, self.rounds, self.folder, self.show)
@@ -130,8 +138,13 @@ def _against_peers(bench: Bench, plain: Contender, is_pytorch: bool) -> Result:
     for mode in ("cuda", "stacks") if is_pytorch else ():
         argv = [*plain.argv, "--torch-profiler", mode]
         contenders[f"torch.profiler, {mode}"] = Contender(argv, plain.env)
+    if is_pytorch:
+        contenders["gpulab, sampling"] = replace(bench.sampled(plain), processes=CLOSE_RIVALS)
     times = bench.run(contenders).times
-    return _ratios(times) | {"gpulab_over_floor": _quartiles(times["gpulab"], times["floor"])}
+    ours = {"gpulab_over_floor": "gpulab", "sampling_over_floor": "gpulab, sampling"}
+    return _ratios(times) | {
+        key: _quartiles(times[name], times["floor"]) for key, name in ours.items() if name in times
+    }
 
 
 def _ratios(times: dict[str, list[int]]) -> Result:

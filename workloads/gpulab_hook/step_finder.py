@@ -78,11 +78,11 @@ class Finder:
         """Take tokens for steps, until it is clear that `generate` is called again and again."""
         self._generate_calls += 1
         warmup = FOUND_WARMUP if self.settings["warmup"] is None else self.settings["warmup"]
+        is_repeated = self.expected or self._generate_calls >= max(2, warmup)
         if self._source == GENERATE:
             self.on_step(GENERATE, None)
-        elif self.expected or self._generate_calls >= max(2, warmup):
-            if self.trust(GENERATE, None, None if self.expected else 1):
-                self.steps.begin()
+        elif is_repeated and self.trust(GENERATE, None, None if self.expected else 1):
+            self.steps.begin()
 
     def _choose(self, source: str, chosen: Hashable, warmup: int | None = None) -> None:
         self._source, self._chosen = source, chosen
