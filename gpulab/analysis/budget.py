@@ -21,13 +21,18 @@ from gpulab.session.summary_format import Cost, PhaseCost, Steps
 # About the most that tracing adds to one launch.
 TRACING_A_LAUNCH_NS = 4000
 # Two runs differ. Beyond this, the untraced one did something that the profile did not show.
-MOST_STRETCH = 1.25
+MOST_STRETCH, MOST_EVEN_STRETCH = 1.25, 2
+EVEN = 1.1
 MOST_LINES, SMALLEST_LINE = 5, 0.02
 T = TypeVar("T")
 
 SAMPLED_STEPS = """
 SELECT process, step AS occasion, start_ns, start_ns + duration_ns AS end_ns FROM {0}.steps
 WHERE NOT is_warmup AND process IN (SELECT process FROM {0}.samples) ORDER BY start_ns
+"""
+CPU_PACES_COPIES = """
+SELECT 1 FROM measured_totals WHERE kind = 'copy'
+HAVING sum(total_ns) FILTER (host_memory = 'pageable') > sum(total_ns) / 2
 """
 PAUSES = """
 SELECT avg(greatest(0, pause_ns)) AS mean_ns FROM (
@@ -105,7 +110,7 @@ class Budget:
         return float((steps["end_ns"] - steps["start_ns"]).sum() / self.step_count)
 
     def _scales(self, traced_ns: float) -> Mapping[str, float]:
-        """Fit the traced times into the untraced step. GPU work takes as long in both."""
+        """Fit the traced times into the untraced step. Kernels take as long in both."""
         steps, count = self._steps, self.step_count
         if overfills_step(steps):
             return defaultdict(float)
@@ -122,13 +127,21 @@ class Budget:
             _cut(left, room, self._stalls_of_the_profile())
             launching = {cause: idle.get(cause, 0) for cause in (causes.LAUNCH, causes.SYNC)}
             _cut(left, room, launching, self.accounts.launches / count * TRACING_A_LAUNCH_NS)
-        stretch = min(MOST_STRETCH, room / max(1, sum(left.values())))
-        scales = defaultdict(
-            float, {c: left[c] * stretch / ns / count for c, ns in idle.items() if ns}
-        )
-        on_gpu = causes.ON_GPU if busy else ()
-        scales.update(dict.fromkeys(on_gpu, fitted / max(1, busy) / count))
+        scales: dict[str, float] = defaultdict(float)
+        scales.update(dict.fromkeys(causes.ON_GPU * bool(busy), fitted / max(1, busy) / count))
+        if room > sum(left.values()) and self._session.query(CPU_PACES_COPIES):
+            copies = (ns for c, ns in self.accounts.work.items() if c.cause == causes.COPIES)
+            idle[causes.COPIES] = left[causes.COPIES] = sum(copies) / count
+            room += idle[causes.COPIES]
+        stretch = min(self._most_stretch(), room / max(1, sum(left.values())))
+        scales.update({c: left[c] * stretch / ns / count for c, ns in idle.items() if ns})
         return scales
+
+    def _most_stretch(self) -> float:
+        """Let a run's CPU be much slower only if it is so in every step, and not by one stall."""
+        steps = self._steps
+        is_even = steps["count"] > 1 and steps["mean_ns"] <= EVEN * steps["median_ns"]
+        return MOST_EVEN_STRETCH if is_even else MOST_STRETCH
 
     def _stalls_of_the_profile(self) -> dict[str, float]:
         """Return by cause the rare stalls, as far as the untraced steps were too even for them."""

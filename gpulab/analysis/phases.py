@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from gpulab.analysis import causes
-from gpulab.analysis.program_kind import BACKWARD_THREADS
+from gpulab.analysis.program_kind import BACKWARD_THREADS, is_jax
 from gpulab.analysis.stack_meaning import Meanings
 from gpulab.session.arrays import Array, Columns
 from gpulab.session.session import Session
@@ -20,13 +20,14 @@ DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = map(
 class Phases:
     def __init__(self, session: Session, meanings: Meanings) -> None:
         backward = {(row["process"], row["thread"]) for row in session.query(BACKWARD_THREADS)}
+        callers = [(c, meanings.of(c["stack"])) for c in session.work.callers.to_pylist()]
         by_caller = (
-            causes.BACKWARD
-            if (c["process"], c["thread"]) in backward
-            else meanings.of(c["stack"]).phase
-            for c in session.work.callers.to_pylist()
+            causes.BACKWARD if (c["process"], c["thread"]) in backward else meaning.phase
+            for c, meaning in callers
         )
         self._by_caller = np.fromiter(map(causes.PHASES.index, by_caller), np.int8)
+        # XLA mixes the two halves of a gradient, so the order of its kernels tells nothing.
+        self._may_be_forward = np.array([not m.cause for _, m in callers]) & (not is_jax(session))
         self._by_activity = np.full(len(session.work.activities), OTHER, np.int8)
         self._by_activity[session.work.named(OPTIMIZER_KERNEL)] = OPTIMIZER
         self._by_activity[session.work.where("name", "HtoD".__eq__)] = DATA
@@ -40,5 +41,6 @@ class Phases:
             following = np.repeat(known, np.diff(known, prepend=-1))
             earlier = phases[: len(following)]
             is_in_step = work["step"][following] == work["step"][: len(following)]
-            earlier[(earlier == OTHER) & (phases[following] == BACKWARD) & is_in_step] = FORWARD
+            is_open = (earlier == OTHER) & self._may_be_forward[work["caller"][: len(following)]]
+            earlier[is_open & (phases[following] == BACKWARD) & is_in_step] = FORWARD
         return np.asarray(phases)

@@ -20,6 +20,10 @@ def is_training(session: Session) -> bool:
     return bool(session.work.named(TRAINING_KERNEL).any() or session.query(BACKWARD_THREADS))
 
 
+def is_jax(session: Session) -> bool:
+    return bool(session.query("FROM frames WHERE file LIKE '%/jax%' LIMIT 1"))
+
+
 def is_serving(session: Session) -> bool:
     """Say whether this is an inference server, by its load or by its engine's kernels."""
     has_engine = session.work.named(SERVING_KERNEL).any() and not is_training(session)

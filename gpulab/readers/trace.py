@@ -11,6 +11,7 @@ from gpulab.readers.demangle import demangle
 from gpulab.readers.opening import open_maybe_gzipped
 from gpulab.readers.segment import Damage, Rows, read_chunks
 from gpulab.readers.trace_process import TracedProcess
+from gpulab.readers.xla_kernels import XlaKernels
 from gpulab.session.tables import BACKWARD, SHAPE, Batch, Row, TableWriter
 
 PATTERN = "trace-*.gpulab*"
@@ -38,8 +39,8 @@ class Trace:
         self._processes: dict[tuple[str | None, ...], TracedProcess] = {}
         self._frames: dict[tuple[int | None, str, str, int], int] = {}
         self._launchers = {(r["file"], r["line"]): r["stack"] for r in compiled if "file" in r}
-        self._kernels = {row["kernel"]: row for row in compiled if "kernel" in row}
         self._compiled_from: dict[int | None, int | None] = {}  # for a frame in generated code
+        self.xla = XlaKernels(compiled, self.stack)
 
     def read(self, paths: Sequence[Path]) -> None:
         """Read any number of processes and their segments, each file up to any damage."""
@@ -91,11 +92,6 @@ class Trace:
             caller = self._number(caller, file, function, line or 0)
         return caller
 
-    def stack_of_kernel(self, name: str) -> int:
-        if not (row := self._kernels.get(name)):
-            return 0
-        return self.stack(row["stack"] + [("", BACKWARD, 0)] * row["is_backward"]) or 0
-
     def _number(self, caller: int | None, file: str, function: str, line: int) -> int:
         key = (caller, file, function, line)
         if key not in self._frames:
@@ -135,12 +131,11 @@ class _Segment:
         self._sites = np.concatenate([self._sites, rows])
 
     def shapes(self, rows: Rows) -> None:
-        stacks = [self._trace.stack_of_kernel(self._strings[name]) for name in rows[:, 0].tolist()]
-        self._shapes = np.concatenate([self._shapes, np.c_[rows, stacks]])
+        self._shapes = np.concatenate([self._shapes, np.pad(rows, ((0, 0), (0, 1)))])
 
     def captures(self, rows: Rows) -> None:
         for shape, frame in rows.tolist():
-            self._shapes[shape, -1] = self._shapes[shape, -1] or self._frames[frame]
+            self._shapes[shape, -1] = self._frames[frame]
 
     def facts(self, rows: Rows) -> None:
         facts = {self._strings[key]: self._strings[value] for key, value in rows.tolist()}
@@ -171,6 +166,10 @@ class _Segment:
 
     def kernels(self, rows: Rows) -> None:
         name, device, stream, *shape, in_graph, stack = self._shapes[rows[:, 3]].T
+        if self._trace.xla:
+            order = np.lexsort((rows[:, 0], device))
+            told = self._trace.xla.stacks([self._strings[i] for i in name[order].tolist()])
+            stack[order] = np.where(told, told, stack[order])
         columns = {"name": self._texts(name, symbols=True), "device": device, "stream": stream}
         columns |= dict(zip(SHAPE, shape, strict=True))
         columns |= {"in_graph": in_graph != 0, "stack": pa.array(stack, mask=stack == 0)}

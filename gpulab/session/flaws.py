@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpulab.session import clock_checks, stream_checks
 from gpulab.session.arrays import (
@@ -95,7 +96,9 @@ def _find_false_times(launches: Launches, activities: pa.Table, process: Array) 
     work, flaw = launches.work, launches.work["flaw"]
     flaw[clock_checks.outside_the_recording(work, process)] = OUTSIDE
     streams = activities.select(["process", "device", "stream"]).combine_chunks().to_batches()[0]
-    stream_of = np.where(streams["stream"].is_valid(), distinct(streams)[0], -1)
+    # The CPU makes a copy from the host to the host, whatever stream it is given.
+    is_on_gpu = pc.not_equal(activities["name"], "HtoH").fill_null(True)
+    stream_of = np.where(pc.and_(streams["stream"].is_valid(), is_on_gpu), distinct(streams)[0], -1)
     flaw[stream_checks.left_behind(work, stream_of, flaw != SOUND, launches.last_call_ns)] = OUTSIDE
     flaw[_without_duration(work)] = NO_DURATION
     twice, overrunning = stream_checks.check_streams(work, stream_of, flaw != SOUND)

@@ -115,6 +115,7 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "memory_total_bytes": LONG,
         "power_watts": REAL,
         "power_limit_watts": REAL,
+        "default_power_limit_watts": REAL,
         "temperature_celsius": REAL,
         "sm_clock_mhz": REAL,
         "sm_clock_max_mhz": REAL,

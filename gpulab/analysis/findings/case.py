@@ -1,7 +1,7 @@
 """What a rule is given, and what it gives back."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -100,10 +100,6 @@ class Case:
         return Meanings(self.sources)
 
     @cached_property
-    def is_jax(self) -> bool:
-        return any("/jax" in (frame["file"] or "") for frame in self.sources.frames.values())
-
-    @cached_property
     def is_serving(self) -> bool:
         return is_serving(self.session)
 
@@ -148,6 +144,18 @@ class Case:
     def idle_ns(self, total: float, cause: str) -> float:
         """Scale a cause's idle time down to one step's part, less what tracing added to it."""
         return total * self.budget.scales[cause]
+
+    def cost_at(self, stacks: Iterable[int | None], causes: Collection[str]) -> float:
+        """Return what these causes cost a step at the lines of these stacks."""
+        lines = set(map(self._line_key, set(stacks))) - {None}
+        costs = (item for item in self.budget.costs.items() if item[0].cause in causes)
+        return sum(ns for charge, ns in costs if self._line_key(charge.stack) in lines)
+
+    def _line_key(self, stack: int | None) -> object:
+        return tuple((f["file"], f["line"]) for f in self.sources.charged_frames(stack)) or None
+
+    def is_compiled(self, stack: int | None) -> bool:
+        return any("torch/_dynamo/" in (f["file"] or "") for f in self.sources.outwards(stack))
 
     def matters(self, saved_ns: float) -> bool:
         return saved_ns >= WORTH_A_LOOK * self.step_ns > 0

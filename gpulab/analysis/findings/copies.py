@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from gpulab.analysis.causes import SYNC
+from gpulab.analysis.causes import COPIES, FORWARD, SYNC
 from gpulab.analysis.findings.case import KERNELS, Case, Finding, rule, total_ns
 from gpulab.session.tables import Row
 from gpulab.units import format_bytes
@@ -37,16 +37,22 @@ def pageable_copies(case: Case) -> Finding | None:
     rows, saved = _cost(case, PAGEABLE)
     if not case.matters(saved):
         return None
+    advice = (
+        "Pin the host memory (`DataLoader(pin_memory=True)` or `tensor.pin_memory()`) and copy "
+        "with `non_blocking=True`. On a stream of its own, the copy then overlaps the kernels."
+    )
+    if rows[0]["name"] == "HtoD" and case.meanings.of(rows[0]["stack"]).phase == FORWARD:
+        advice = (
+            "If this is the same tensor in every forward pass, move it to the GPU once, as with "
+            f"`register_buffer`. Otherwise, {advice[0].lower()}{advice[1:]}"
+        )
     return Finding(
         title="Copies go through pageable memory",
         evidence=(
             f"{_traffic(case, rows, 'pageable host memory')} The CPU waits for such copies, and "
             f"they cost {case.part(saved)}."
         ),
-        advice=(
-            "Pin the host memory (`DataLoader(pin_memory=True)` or `tensor.pin_memory()`) and copy "
-            "with `non_blocking=True`. On a stream of its own, the copy then overlaps the kernels."
-        ),
+        advice=advice,
         most_saved_ns=saved,
         source=case.source_of(rows),
     )
@@ -118,4 +124,5 @@ def _cost(case: Case, fault: str) -> tuple[list[Row], float]:
     rows = [row for row in case.copies if row["activity"] in activities]
     waits = case.budget.accounts.after_waits.items()
     idle = sum(ns for w, ns in waits if w.activity in activities and w.charge.cause == SYNC)
-    return rows, case.exposed_ns(rows) + case.idle_ns(idle, SYNC)
+    stretch = max(1, case.budget.scales[COPIES] * case.step_count)
+    return rows, case.exposed_ns(rows) * stretch + case.idle_ns(idle, SYNC)

@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter
+from math import inf
 
 from gpulab.analysis.findings.case import KERNELS, Case, Finding, rule
 from gpulab.errors import INVOKE
@@ -109,7 +110,11 @@ def fits_mig_slice(case: Case) -> Finding | None:
 
 
 def _reasons(sample: Row) -> list[tuple[str, str]]:
-    return [THROTTLES[r] for r in (sample["throttled_by"] or "").split(",") if r in THROTTLES]
+    """A well-used GPU runs at the power that it was made for, which is no fault."""
+    reasons = (sample["throttled_by"] or "").split(",")
+    is_as_made = (sample["power_limit_watts"] or 0) >= (sample["default_power_limit_watts"] or inf)
+    found = (THROTTLES[reason] for reason in reasons if reason in THROTTLES)
+    return [reason for reason in found if not (reason == POWER and is_as_made)]
 
 
 def _slowing(samples: list[Row]) -> float:

@@ -5,13 +5,21 @@ from collections import Counter
 from gpulab.analysis import causes
 from gpulab.analysis.findings.case import KERNELS, Case, Finding, rule
 from gpulab.analysis.findings.copies import wasteful_copies
+from gpulab.analysis.findings.slow_kernels import ELEMENTWISE
+from gpulab.analysis.program_kind import is_jax
 from gpulab.units import format_time
 
 FEWEST_LAUNCHES = 50
 GAPS_SHARE = 0.2
+# A kernel that is this short does little but start and end.
+TINY_NS = 5000
 
 LARGER_BATCH = "give each launch more work with a larger batch. A faster GPU will not help."
 BATCH_THE_LOOP = "If that line is in a loop over items, make the loop one batched call."
+LOOPS = f"""
+SELECT stack FROM measured_kernels WHERE stack IS NOT NULL AND NOT coalesce(in_graph, false)
+GROUP BY stack, name HAVING sum(count) >= ? AND sum(total_ns) <= {TINY_NS} * sum(count)
+"""
 GRAPH_BREAKS = "SELECT stack, detail FROM events WHERE kind = 'graph break' ORDER BY start_ns"
 # By the work that the CPU waited for: what the wait is for, and what to do.
 SYNC_REMEDIES = {
@@ -41,25 +49,38 @@ def launch_bound(case: Case) -> Finding | None:
     gaps_ns = accounts.before_launches_ns + sum(accounts.idle[charge] for charge in sampled)
     saved = case.idle_ns(gaps_ns, causes.LAUNCH)
     launches = min(kernels, accounts.launches / case.step_count)
-    if launches < FEWEST_LAUNCHES or saved < GAPS_SHARE * case.step_ns or not saved:
+    loop_ns = case.cost_at(_in_loops(case), (causes.COMPUTE, causes.LATENCY, causes.CPU))
+    if launches < FEWEST_LAUNCHES or saved + loop_ns < GAPS_SHARE * case.step_ns or not saved:
         return None
+    evidence = (
+        f"{case.scope.capitalize()} launches {kernels:,} kernels, one every "
+        f"{format_time(case.step_ns / kernels)}, and each keeps the GPU busy for "
+        f"{format_time(case.busy_ns / kernels)}. The short gaps between them add up to "
+        f"{case.part(saved)}."
+    )
+    if loop_ns:
+        evidence += f" Loops of tiny kernels take another {format_time(loop_ns)}."
     advice = 'replay CUDA graphs (`torch.compile(mode="reduce-overhead")`)'
-    if case.is_jax:
+    if is_jax(case.session):
         advice = "put the whole step under one `jax.jit`"
     elif launches < kernels / 2:
         advice = "capture the rest of the step in its graph too"
     return Finding(
         title="The GPU waits for the CPU to launch kernels",
-        evidence=(
-            f"{case.scope.capitalize()} launches {kernels:,} kernels, one every "
-            f"{format_time(case.step_ns / kernels)}, and each keeps the GPU busy for "
-            f"{format_time(case.busy_ns / kernels)}. The short gaps between them add up to "
-            f"{case.part(saved)}."
-        ),
+        evidence=evidence,
         advice=f"Launch less often: {advice}, or {LARGER_BATCH} {BATCH_THE_LOOP}",
-        most_saved_ns=saved,
+        most_saved_ns=saved + loop_ns,
         source=case.source((row["stack"], row["count"]) for row in case.kernels),
     )
+
+
+def _in_loops(case: Case) -> list[int]:
+    """List the user's own lines that launch one tiny kernel again and again, outside a graph."""
+    return [
+        row["stack"]
+        for row in case.session.query(LOOPS, FEWEST_LAUNCHES * case.step_count)
+        if case.sources.is_users(case.sources.frames[row["stack"]])
+    ]
 
 
 @rule("blocking-sync", needs=[KERNELS], tries=["graphs=on", "pinned=on"])
@@ -70,17 +91,20 @@ def blocking_sync(case: Case) -> Finding | None:
         for wait, ns in accounts.after_waits.items()
         if wait.charge.cause == causes.SYNC and wait.activity not in wasteful
     }
-    saved = case.idle_ns(sum(costs.values()), causes.SYNC)
-    if not case.matters(saved):
-        return None
+    idle = case.idle_ns(sum(costs.values()), causes.SYNC)
     count = sum(accounts.waits[wait] for wait in costs)
+    often = FEWEST_LAUNCHES * case.step_count
+    loops = (wait.charge.stack for wait in costs if accounts.waits[wait] >= often)
+    saved = idle + case.cost_at(loops, (causes.COPIES, causes.LAUNCH, causes.CPU))
+    if not (idle and case.matters(saved)):
+        return None
     before = case.work.activity(max(costs, key=costs.__getitem__).activity)
     purpose, advice = SYNC_REMEDIES.get(before["name"], SYNC_REMEDIES["other"])
     return Finding(
         title="The CPU stops to wait for the GPU, which then runs dry",
         evidence=(
             f"The CPU waits for the GPU {case.times(count)} in {case.scope}{purpose}. With "
-            f"nothing queued, the GPU then idles for {case.part(saved)}."
+            f"nothing queued, the GPU then idles for {case.part(idle)}."
         ),
         advice=advice,
         most_saved_ns=saved,
@@ -90,16 +114,15 @@ def blocking_sync(case: Case) -> Finding | None:
 
 @rule("graph-breaks", needs=[KERNELS, "events"])
 def graph_breaks(case: Case) -> Finding | None:
-    """Find a compiled program that idles in Dynamo's frames, where its graph is cut."""
+    """Find a compiled program that idles, or runs unfused kernels, where its graph is cut."""
     if not (breaks := case.session.query(GRAPH_BREAKS)):
         return None
     between_graphs = (causes.LAUNCH, causes.SYNC, causes.CPU)
-    saved = sum(
-        ns
-        for charge, ns in case.budget.costs.items()
-        if charge.cause in between_graphs and _is_compiled(case, charge.stack)
-    )
-    if not case.matters(saved):
+    costs = (item for item in case.budget.costs.items() if item[0].cause in between_graphs)
+    idle = sum(ns for charge, ns in costs if case.is_compiled(charge.stack))
+    eager = (row for row in case.kernels_named(ELEMENTWISE.search))
+    unfused = case.gpu_ns(sum(row["total_ns"] for row in eager if case.is_compiled(row["stack"])))
+    if not case.matters(saved := idle + unfused):
         return None
     stack, _ = Counter(row["stack"] for row in breaks).most_common(1)[0]
     reason = next(row["detail"] for row in breaks if row["stack"] == stack).replace("`", "")
@@ -107,7 +130,8 @@ def graph_breaks(case: Case) -> Finding | None:
         title="The compiled graph is cut into pieces",
         evidence=(
             f"Dynamo cannot trace this line: `{reason[:200]}`. Inside the compiled function, the "
-            f"GPU idles for {case.part(saved)}."
+            f"GPU idles for {format_time(idle)} and runs unfused kernels for "
+            f"{format_time(unfused)}, in all {case.part(saved)}."
         ),
         advice=(
             "Rewrite that line with tensor operations, such as `torch.where`, or move it out of "
@@ -116,7 +140,3 @@ def graph_breaks(case: Case) -> Finding | None:
         most_saved_ns=saved,
         source=case.sources.line(stack),
     )
-
-
-def _is_compiled(case: Case, stack: int | None) -> bool:
-    return any("torch/_dynamo/" in (frame["file"] or "") for frame in case.sources.outwards(stack))

@@ -2,7 +2,7 @@
 
 from gpulab.analysis.counters import KEY
 from gpulab.analysis.findings.case import KERNELS, Case, Finding, heaviest, quoted, rule, total_ns
-from gpulab.analysis.findings.slow_kernels import ELEMENTWISE
+from gpulab.analysis.findings.slow_kernels import ELEMENTWISE, attention
 from gpulab.analysis.names import COLLECTIVE
 from gpulab.session.roles import Role
 from gpulab.session.tables import Row
@@ -120,6 +120,14 @@ def memory_bound(case: Case) -> Finding | None:
     ]
     counted = [row["activity"] for row in _launches_of(case, measured)]
     streaming = case.session.query(STREAMING, ELEMENTWISE.pattern, counted)
+    # Those that have a cause of their own are its finding's.
+    claimed = attention(case).stacks
+    has_breaks = case.session.query("FROM events WHERE kind = 'graph break' LIMIT 1")
+    streaming = [
+        row
+        for row in streaming
+        if not (row["stack"] in claimed or (has_breaks and case.is_compiled(row["stack"])))
+    ]
     time = case.gpu_ns(total_ns(bound) + total_ns(streaming))
     # With no traffic at all, a kernel would still take as long as its arithmetic.
     arithmetic = sum(k["total_ns"] * k["compute_percent"] / 100 for k in bound)

@@ -32,7 +32,8 @@ RECOMPILES = """
 SELECT detail, stack FROM {0}.events
 WHERE kind = 'compile' AND detail <> '' ORDER BY start_ns DESC LIMIT 1
 """
-GUARD_NUMBER = re.compile(r"^\d+/\d+: ")
+# Dynamo puts a number before the guard that failed, and its source after it.
+AROUND_A_GUARD = re.compile(r"^\d+/\d+: |\s+# .*", re.DOTALL)
 
 
 class Remedy(NamedTuple):
@@ -118,7 +119,7 @@ def for_collections(case: Case, costs: Costs) -> Remedy:
 
 def for_recompiles(case: Case, costs: Costs) -> Remedy:
     latest = case.session.query(RECOMPILES.format(case.budget.schema))
-    reason = " ".join(GUARD_NUMBER.sub("", latest[0]["detail"]).split())[:200] if latest else ""
+    reason = " ".join(AROUND_A_GUARD.sub("", latest[0]["detail"]).split())[:200] if latest else ""
     advice = (
         "Keep what the compiled function depends on the same from step to step: pad to a few "
         "shapes, pass numbers as tensors, and compile once, outside the loop."
@@ -176,6 +177,15 @@ def for_cores(case: Case, costs: Costs) -> Remedy:
         "Run fewer threads and workers (`OMP_NUM_THREADS`, `num_workers`), stop what else runs on "
         f"the host, or use {larger}."
     )
+
+
+def is_confined(case: Case, costs: Costs) -> bool:
+    """Say whether a loader's workers mostly wait for a core, while most cores are idle."""
+    in_workers = {c: ns for c, ns in costs.items() if c.detail.endswith("elsewhere")}
+    if _share(in_workers, lambda charge: charge.detail.startswith("core")) <= 0.5:
+        return False
+    busy, cpus = _cpu_load(case)
+    return 0 < busy < cpus / 2
 
 
 def _cpu_load(case: Case) -> tuple[float, float]:

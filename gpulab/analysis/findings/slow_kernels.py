@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
 from gpulab.analysis.findings.case import KERNELS, Case, Finding, heaviest, rule, total_ns
 from gpulab.analysis.names import COLLECTIVE
+from gpulab.session.tables import BACKWARD
 
 MATMUL = re.compile(r"gemm|gemv|nvjet|xmma|matmul", re.IGNORECASE)
 PLAIN_FP32 = re.compile(
@@ -20,6 +22,11 @@ ELEMENTWISE = re.compile(r"elementwise_kernel|fused_dropout|masked_fill|triu_tri
 MOST_TENSOR_SPEEDUP = 16
 # Scaling, masking, casting and dropout around a softmax.
 LONGEST_ATTENTION = 14
+BACKWARD_OF = """
+SELECT stack, total_ns FROM measured_totals WHERE stack IN (
+    SELECT frame FROM frames WHERE function = ? AND caller IN (SELECT unnest(?::BIGINT[]))
+)
+"""
 
 
 @rule("tensor-cores-unused", needs=[KERNELS], tries=["dtype=tf32", "dtype=half"])
@@ -57,17 +64,44 @@ def tensor_cores_unused(case: Case) -> Finding | None:
     )
 
 
+class Attention(NamedTuple):
+    total_ns: int
+    softmaxes: Counter[int]  # by caller
+    stacks: set[int]  # of its forward and backward work
+
+
 @rule("unfused-attention", needs=[KERNELS], tries=["attention=sdpa"])
 def unfused_attention(case: Case) -> Finding | None:
-    """Find a softmax between two matrix products, with only elementwise kernels beside it."""
-    if not case.kernels_named(SOFTMAX.search):
+    total, softmaxes, _ = attention(case)
+    saved = case.gpu_ns(total)
+    if not case.matters_on_gpu(saved):
         return None
+    return Finding(
+        title="Attention runs as separate kernels",
+        evidence=(
+            f"A matrix product, a softmax and another product follow each other "
+            f"{case.times(softmaxes.total())}, and take {case.part(saved)}. The whole score matrix "
+            "goes to memory and back between them."
+        ),
+        advice=(
+            "Call `torch.nn.functional.scaled_dot_product_attention`, or load a Hugging Face model "
+            'with `attn_implementation="sdpa"`. Its fastest kernels need fp16 or bf16.'
+        ),
+        most_saved_ns=saved,
+        source=case.source_of_callers(softmaxes),
+    )
+
+
+def attention(case: Case) -> Attention:
+    """Find a softmax between two matrix products, with only elementwise kernels beside it."""
+    total, softmaxes, callers = 0, Counter[int](), set[int]()
+    if not case.kernels_named(SOFTMAX.search):
+        return Attention(total, softmaxes, set())
     is_softmax, is_matmul, is_elementwise = (
         case.work.named(pattern) for pattern in (SOFTMAX, MATMUL, ELEMENTWISE)
     )
     is_landmark = case.work.where("kind", lambda kind: kind == "kernel") & ~is_elementwise
     is_landmark &= ~case.work.named(COLLECTIVE)
-    total, callers = 0, Counter[int]()
     for ran in (lane.measured for lane in case.work.lanes):
         places = np.flatnonzero(is_landmark[ran["activity"]])
         kinds = ran["activity"][places]
@@ -77,22 +111,11 @@ def unfused_attention(case: Case) -> Finding | None:
         found = found[places[found + 2] - places[found] < LONGEST_ATTENTION]
         first, last = places[found], places[found + 2]
         for offset in range(LONGEST_ATTENTION):
-            total += int(ran["duration_ns"][(first + offset)[first + offset <= last]].sum())
-        callers.update(ran["caller"][places[found + 1]].tolist())
-    saved = case.gpu_ns(total)
-    if not case.matters_on_gpu(saved):
-        return None
-    return Finding(
-        title="Attention runs as separate kernels",
-        evidence=(
-            f"A matrix product, a softmax and another product follow each other "
-            f"{case.times(callers.total())}, and take {case.part(saved)}. The whole score matrix "
-            "goes to memory and back between them."
-        ),
-        advice=(
-            "Call `torch.nn.functional.scaled_dot_product_attention`, or load a Hugging Face model "
-            'with `attn_implementation="sdpa"`. Its fastest kernels need fp16 or bf16.'
-        ),
-        most_saved_ns=saved,
-        source=case.source_of_callers(callers),
-    )
+            inside = (first + offset)[first + offset <= last]
+            total += int(ran["duration_ns"][inside].sum())
+            callers.update(np.unique(ran["caller"][inside]).tolist())
+        softmaxes.update(ran["caller"][places[found + 1]].tolist())
+    forward = {case.work.callers["stack"][caller].as_py() for caller in callers} - {None}
+    backward = case.session.query(BACKWARD_OF, BACKWARD, list(forward))
+    stacks = forward | {row["stack"] for row in backward}
+    return Attention(total + total_ns(backward), softmaxes, stacks)

@@ -1,5 +1,6 @@
 """The step waits for the CPU: one rule over the budget, with the advice for each of its causes."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,6 +22,7 @@ FEWEST_WITHOUT_STEPS = 5
 ALIKE_WITHIN = 1.5
 UNRECORDED_SHARE = 0.2
 MOST_OF_IT = 0.8
+WRAPPER = re.compile(r"<locals>|wrap|^inner$|^decorate|^\(backward\)$")
 # Under a load, these may be a server's waits for its requests.
 BLOCKED = (causes.SLEEP, causes.IO, causes.WAITING)
 # Seen only once, these are most likely the end of the warm-up.
@@ -114,7 +116,7 @@ STALLS = {
     "too-few-cores": Stall(
         [causes.CORES],
         "The program has too few cores",
-        "the stepping thread is ready to run, and has no core",
+        "the step, or a worker that it waits for, is ready to run and has no core",
         remedies.for_cores,
     ),
 }
@@ -147,15 +149,26 @@ for name, each in STALLS.items():
 
 def _costs(case: Case, stall: Stall, all_costs: Costs) -> Costs:
     """Choose a stall's costs. The GPU work that a side job launches would go with it."""
+    is_confined, is_loading = remedies.is_confined(case, all_costs), _is_mostly_loading(all_costs)
     costs = {}
     for charge, ns in all_costs.items():
         cause = charge.cause
+        if cause == causes.DATA and is_confined:
+            cause = causes.CORES
+        if (cause, charge.phase) == (causes.GC, causes.DATA) and is_loading:
+            cause = causes.DATA
         if cause in causes.ON_GPU and set(stall.causes) <= set(causes.SIDE_JOBS):
             cause = case.meanings.of(charge.stack).cause or cause
         may_be_idle = case.is_serving and cause in (*BLOCKED, causes.DATA)
         if cause in stall.causes and not may_be_idle:
             costs[charge] = ns
     return costs
+
+
+def _is_mostly_loading(costs: Costs) -> bool:
+    """Say whether the loader's own code costs more than the collections that it sets off."""
+    signs = {causes.DATA: 1, causes.GC: -1}
+    return sum(ns * signs.get(c.cause, 0) for c, ns in costs.items() if c.phase == causes.DATA) > 0
 
 
 def _in_costliest_function(case: Case, costs: Costs) -> Costs:
@@ -210,7 +223,7 @@ def _callee(case: Case, stack: int | None) -> str:
     for frame in sources.outwards(stack):
         if sources.is_users(frame):
             return names[-1] if names else ""
-        if "gpulab_hook" not in (frame["file"] or ""):
+        if not ("gpulab_hook" in (frame["file"] or "") or WRAPPER.search(frame["function"])):
             names.append(frame["function"][:80])
     return names[0] if names else ""
 

@@ -17,6 +17,7 @@ POWER_DRAW = [
     "power_readings/power_draw",
 ]
 POWER_LIMIT = ["gpu_power_readings/current_power_limit", "power_readings/power_limit"]
+DEFAULT_LIMIT = ["gpu_power_readings/default_power_limit", "power_readings/default_power_limit"]
 REASON_TAG = re.compile(r"clocks_(?:event|throttle)_reason_(\w+)")
 
 
@@ -96,6 +97,7 @@ def _gpu(index: int, gpu: Element) -> dict[str, Any]:
         **_memory(gpu),
         "power_watts": _number(gpu, *POWER_DRAW),
         "power_limit_watts": _number(gpu, *POWER_LIMIT),
+        "default_power_limit_watts": _number(gpu, *DEFAULT_LIMIT),
         "temperature_celsius": _number(gpu, "temperature/gpu_temp"),
         "sm_clock_mhz": _number(gpu, "clocks/sm_clock"),
         "sm_clock_max_mhz": _number(gpu, "max_clocks/sm_clock"),

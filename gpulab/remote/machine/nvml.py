@@ -45,20 +45,24 @@ class Device:
         memory = self._get("MemoryInfo", ctypes.c_ulonglong * 3, of=self._own)
         total, _, used = memory or (None, None, None)
         utilization, _ = self._get("UtilizationRates", ctypes.c_uint * 2) or (None, None)
-        power, limit = self._get("PowerUsage"), self._get("EnforcedPowerLimit")
         reasons = self._get("CurrentClocksThrottleReasons", ctypes.c_ulonglong) or 0
         return {
             "uuid": self._uuid,
             "utilization_percent": utilization,
             "memory_used_bytes": used,
             "memory_total_bytes": total,
-            "power_watts": None if power is None else power / 1000,
-            "power_limit_watts": None if limit is None else limit / 1000,
+            "power_watts": self._watts("PowerUsage"),
+            "power_limit_watts": self._watts("EnforcedPowerLimit"),
+            "default_power_limit_watts": self._watts("PowerManagementDefaultLimit"),
             "temperature_celsius": self._get("Temperature", ctypes.c_uint, GPU_TEMPERATURE),
             "sm_clock_mhz": self._get("ClockInfo", ctypes.c_uint, SM_CLOCK),
             "sm_clock_max_mhz": self._get("MaxClockInfo", ctypes.c_uint, SM_CLOCK),
             "throttled_by": ",".join(n for bit, n in THROTTLE_REASONS.items() if reasons & bit),
         }
+
+    def _watts(self, what: str) -> float | None:
+        milliwatts = self._get(what)
+        return None if milliwatts is None else float(milliwatts / 1000)
 
     def _get(self, what: str, kind: Any = ctypes.c_uint, *arguments: int, of: Any = None) -> Any:
         return _call(self._library, f"nvmlDeviceGet{what}", kind, of or self._gpu, *arguments)

@@ -1,7 +1,7 @@
 """Finds the source of the kernels that Inductor and XLA have generated.
 
-Each row has a `stack`, and either the `file` and `line` of generated code that launches a kernel,
-or a `kernel`'s name. Both compilers tell this through private interfaces.
+A row of Inductor's has a `stack`, and the `file` and `line` of generated code that launches a
+kernel. hlo_text.py makes XLA's rows. Both compilers tell this through private interfaces.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpulab_hook import jax_steps
+from gpulab_hook import hlo_text, jax_steps
 from gpulab_hook.call_stacks import Stack
 from gpulab_hook.patching import harmless, hooked, on_import
 from gpulab_hook.probes import BaseProbe
@@ -24,10 +24,6 @@ TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d+), in (.+)')
 PRINTED_NODE = re.compile(r"# (?:File: (.+):(\d+) in (.+?), code|No stacktrace)|^ +(\w+)[: ]", re.M)
 SOURCE_NODES = re.compile(r"^ +# .*Source Nodes: \[(.*?)\]")
 LAUNCH = re.compile(r"\.run\(|extern_kernels\.|torch\.ops\.")
-HLO_TEXT = re.compile(r'^(\d+) "(.*)"$', re.M)
-HLO_LOCATION = re.compile(r"^(\d+) {file_name_id=(\d+) function_name_id=(\d+) line=(\d+)", re.M)
-HLO_FRAME = re.compile(r"^(\d+) {file_location_id=(\d+) parent_frame_id=(\d+)}", re.M)
-HLO_FUSION = re.compile(r'%(\S+) = .* fusion\(.*op_name="([^"]*)".*? stack_frame_id=(\d+)')
 
 traced: dict[str, dict[str, str]] = {}  # for each of Dynamo's compiles, its nodes' tracebacks
 generated: dict[str, tuple[str, str]] = {}  # for each file, its compile and its printed graph
@@ -36,7 +32,7 @@ generated: dict[str, tuple[str, str]] = {}  # for each file, its compile and its
 class Probe(BaseProbe):
     def stop(self) -> None:
         rows = [row for file in generated for row in _inductor_rows(file)]
-        rows += _xla_rows() if jax_steps.called else ()
+        rows += hlo_text.kernel_sources(_xla_modules()) if jax_steps.called else ()
         if rows:
             Path(self.path("compiled", ".json")).write_text(json.dumps(rows))
 
@@ -90,35 +86,10 @@ def _printed_stacks(graph: str) -> dict[str, Stack]:
     return stacks
 
 
-def _xla_rows() -> list[Row]:
-    """A kernel is named after its fusion. A name that two functions give is left out."""
-    found: dict[str, set[tuple[tuple[tuple[str, str, int], ...], bool]]] = defaultdict(set)
+def _xla_modules() -> Iterator[str]:
     wanted = {re.sub(r"\W", "", f"jit_{name}").rstrip("_") for name in jax_steps.called}
     for executable in sys.modules["jax"].devices()[0].client.live_executables():
-        for module in (module for module in executable.hlo_modules() if module.name in wanted):
-            text = module.to_string()
-            stacks = _hlo_stacks(text)
-            for name, operator, frame in HLO_FUSION.findall(text):
-                origin = tuple(stacks.get(int(frame), ())), "transpose(" in operator
-                found[re.sub(r"\W", "_", name)].add(origin)
-    return [
-        {"kernel": name, "stack": stack, "is_backward": is_backward}
-        for name, ((stack, is_backward), *others) in found.items()
-        if stack and not others
-    ]
-
-
-def _hlo_stacks(text: str) -> dict[int, Stack]:
-    tables = text.partition("\nFileLocations\n")[0].partition("\nFunctionNames\n")[::2]
-    files, functions = (dict(HLO_TEXT.findall(table)) for table in tables)
-    places = {
-        n: (files[f], functions[g], int(line)) for n, f, g, line in HLO_LOCATION.findall(text)
-    }
-    frames, stacks = HLO_FRAME.findall(text), dict[int, Stack]()
-    for number, place, parent in frames:
-        # The first frame has no parent, so its number for one shows where the numbers start.
-        stacks[int(number)] = [*stacks.get(int(parent) - int(frames[0][2]), []), places[place]]
-    return stacks
+        yield from (m.to_string() for m in executable.hlo_modules() if m.name in wanted)
 
 
 def _watch_dynamo(module: Any) -> None:

@@ -58,8 +58,18 @@ def _note_dynamo(utils: Any) -> None:
             stack = [(done.co_filename, done.co_name, done.co_firstlineno)]
             _note("compile", reason, done.start_time_us * 1000, done.duration_us * 1000, stack)
     for cut in utils.graph_break_reasons:
-        if stack := [(frame.filename, frame.name, frame.lineno) for frame in cut.user_stack]:
-            _note("graph break", cut.reason.strip().partition("\n")[0], time.time_ns(), 0, stack)
+        _note_break(cut.reason, cut.user_stack)
+
+
+def _note_break(reason: str, frames: Any) -> None:
+    if stack := [(frame.filename, frame.name, frame.lineno) for frame in frames]:
+        _note("graph break", reason.strip().partition("\n")[0], time.time_ns(), 0, stack)
+
+
+def _watch_unsupported(module: Any) -> None:
+    """After a break in a loop Dynamo gives up the whole function, and keeps no reason."""
+    note = harmless(lambda error, *_, **__: _note_break(error.msg, error.real_stack))
+    module.Unsupported.__init__ = hooked(note, module.Unsupported.__init__, always=True)
 
 
 @harmless
@@ -97,5 +107,6 @@ def _watch_anomaly_mode(module: Any) -> None:
         setattr(kind, method, hooked(note, getattr(kind, method)))
 
 
+on_import("torch._dynamo.exc", _watch_unsupported)
 on_import("torch.autograd.anomaly_mode", _watch_anomaly_mode)
 on_import("jax", lambda jax: jax.monitoring.register_event_duration_secs_listener(_on_jax_event))
