@@ -16,6 +16,8 @@ from gpulab.analysis.stack_meaning import Meaning, Meanings
 from gpulab.session.arrays import Array, Columns, groups, intersect, only, union
 from gpulab.session.session import Session
 
+Choice = Callable[[Charge], Charge | None]
+
 STATES = ["", "running", "core", "gil", "sleep", "io", "blocked"]
 ACTIVE = ("running", "core", "gil")
 BY_STATE = {"core": causes.CORES, "sleep": causes.SLEEP, "io": causes.IO, "blocked": causes.WAITING}
@@ -104,15 +106,19 @@ class CpuActivity:
         pieces: Columns,
         amounts: Array,
         charges: Counter[Charge],
-        choose: Callable[[Charge], Charge | None] = lambda charge: charge,
+        choose: Choice = lambda charge: charge,
+        others_are_taken: bool = False,
     ) -> Array:
         """Share each piece's amount among its samples, and return how much of it was charged.
 
-        Pieces that are too short to be sure of a sample are shared out as one.
+        Pieces that are too short to be sure of a sample are shared out as one. A sample that is not
+        chosen keeps its share, unless `others_are_taken` already.
         """
-        own, taken = self._own, np.zeros(len(amounts))
+        own, chosen = self._own, [*map(choose, self._charges), None]
         if not (len(amounts) and len(own["charge"])):
-            return taken
+            return np.zeros(len(amounts))
+        if others_are_taken:
+            own = only(own, np.array([*map(bool, chosen[:-1]), True])[own["charge"]])
         piece = np.searchsorted(pieces["start_ns"], own["start_ns"], "right") - 1
         own = only(
             own | {"piece": piece}, (piece >= 0) & (own["start_ns"] < pieces["end_ns"][piece])
@@ -124,7 +130,7 @@ class CpuActivity:
         times = weights * np.bincount(pools, amounts, size)[pool]
         shares = np.zeros(size)
         for number, places in groups(own["charge"]):
-            if number >= 0 and (charge := choose(self._charges[number])):
+            if charge := chosen[number]:
                 np.add.at(shares, pool[places], weights[places])
                 for occasion, its in groups(pieces["occasion"][own["piece"][places]]):
                     charges[charge._replace(occasion=occasion)] += round(times[places[its]].sum())
@@ -161,7 +167,8 @@ class CpuActivity:
     def _charge(self, stack: int, state: str, holds_gil: bool) -> Charge:
         meaning = self.meanings.of(stack)
         cause, at = meaning.cause, stack
-        if meaning.looks_at_stack and self.anomaly_mode:
+        checks_gradients = meaning.phase == causes.BACKWARD and self._has_gpu
+        if self.anomaly_mode and (meaning.looks_at_stack or checks_gradients):
             cause, at = causes.ANOMALY, self.anomaly_mode[0]["stack"]
         elif cause == causes.COMPILE:  # the call, and not the function that is being traced
             at = meaning.began_at or stack

@@ -10,7 +10,6 @@
 """
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -21,7 +20,7 @@ from gpulab.analysis import causes
 from gpulab.analysis.blind_spots import blind_spots
 from gpulab.analysis.busy import SHORT_GAP_NS, busy_ns, gaps_before
 from gpulab.analysis.causes import Charge
-from gpulab.analysis.cpu_activity import CpuActivity
+from gpulab.analysis.cpu_activity import Choice, CpuActivity
 from gpulab.analysis.names import COLLECTIVE
 from gpulab.analysis.phases import Phases
 from gpulab.analysis.program_kind import is_serving
@@ -153,7 +152,7 @@ class _Gaps:
             self._take_input()
         self._take_waits(waits)
         accounts.before_launches_ns += self._take(causes.LAUNCH, np.flatnonzero(is_short))
-        self._take_samples(small, self._as_launch)
+        self._take_samples(small, self._as_launch, others_are_taken=True)
         self._take_long_gaps(np.flatnonzero(gaps))
         # The rest of a gap, from the call until the work starts, is the driver's.
         left = np.flatnonzero(gaps)
@@ -195,10 +194,7 @@ class _Gaps:
 
     def _by_purpose(self, charge: Charge) -> Charge:
         """Give a launch or a wait to what it was for, such as a checkpoint, if that is known."""
-        if self._cpu.anomaly_mode and (charge.cause, charge.phase) == (
-            causes.SYNC,
-            causes.BACKWARD,
-        ):
+        if self._cpu.anomaly_mode and charge.phase == causes.BACKWARD:
             return charge._replace(cause=causes.ANOMALY, stack=self._cpu.anomaly_mode[0]["stack"])
         purpose = self._cpu.meanings.of(charge.stack).cause
         return charge._replace(cause=purpose) if purpose in causes.SIDE_JOBS else charge
@@ -282,13 +278,16 @@ class _Gaps:
             return []
         return [self._pieces(np.flatnonzero(is_short & (self._gaps > 0)))]
 
-    def _take_samples(self, pieces: Columns, choose: Callable[[Charge], Charge | None]) -> None:
+    def _take_samples(
+        self, pieces: Columns, choose: Choice, others_are_taken: bool = False
+    ) -> None:
         """Let the samples explain what is left of these pieces."""
         lengths, gaps = _lengths(pieces), self._gaps
         if len(lengths):
             whole = np.bincount(pieces["gap"], lengths)[pieces["gap"]]
             amounts = lengths * np.minimum(1, gaps[pieces["gap"]] / whole)
-            taken = self._cpu.take_samples(pieces, amounts, self._accounts.idle, choose)
+            idle = self._accounts.idle
+            taken = self._cpu.take_samples(pieces, amounts, idle, choose, others_are_taken)
             np.subtract.at(gaps, pieces["gap"], taken.astype(np.int64))
 
     def _as_launch(self, charge: Charge) -> Charge | None:
