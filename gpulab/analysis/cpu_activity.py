@@ -199,7 +199,7 @@ class _Helpers:
         is_active = np.isin(samples["state"], [0, *map(STATES.index, ACTIVE)])
         is_here = samples["process"] == process
         self._holders = only(samples, is_here & (samples["holds_gil"] > 0))
-        self._loaders = only(samples, works & loads)
+        self._loaders = [only(samples, works & loads & where) for where in (~is_here, is_here)]
         self._active = only(samples, works & is_active)
         self._threads = only(samples, works & is_active & is_here & ~loads)
         # A thread that never wakes, or only to say that it lives, keeps nobody waiting.
@@ -211,7 +211,7 @@ class _Helpers:
         if state == "gil":
             candidates = [self._holders]
         elif state not in ACTIVE and meaning.waits_for_another:
-            candidates = [self._loaders] * (meaning.phase == causes.DATA)
+            candidates = self._loaders * (meaning.phase == causes.DATA)
             candidates += [self._active, self._blocked]
         elif state not in ACTIVE and meaning.phase == causes.BACKWARD:  # autograd's thread
             candidates, reach = [self._threads], 0

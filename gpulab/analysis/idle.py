@@ -25,6 +25,7 @@ from gpulab.analysis.names import COLLECTIVE
 from gpulab.analysis.phases import Phases
 from gpulab.analysis.program_kind import is_serving
 from gpulab.analysis.sources import Sources
+from gpulab.analysis.waits import WAITS, take_waits
 from gpulab.session.arrays import (
     Array,
     Columns,
@@ -54,20 +55,6 @@ SELECT process, step, start_ns, start_ns + duration_ns AS end_ns FROM steps
 WHERE NOT is_warmup ORDER BY start_ns
 """
 STALLS = "SELECT process, start_ns, start_ns + duration_ns AS end_ns FROM overheads"
-# A thread that only watches the GPU, as NCCL's watchdog does, holds nothing up.
-WAITS = """
-SELECT process, start_ns, start_ns + duration_ns AS end_ns, stack,
-       regexp_matches(api, '(Ctx|Device)Synchronize') AS is_device_wide,
-       kind = 'memory' AS is_free
-FROM (
-    FROM calls WHERE kind = 'sync' OR kind = 'memory' AND regexp_matches(api, 'Free(_v2)?$')
-    UNION ALL
-    FROM (FROM calls WHERE kind = 'copy')
-    SEMI JOIN (FROM copies WHERE host_memory = 'pageable') USING (process, correlation)
-)
-SEMI JOIN (FROM measured_kernels) USING (process, thread)
-WHERE duration_ns > 0 ORDER BY end_ns
-"""
 
 
 class Wait(NamedTuple):
@@ -151,6 +138,9 @@ class _Gaps:
         elif not self._cpu.is_sampled:
             self._take_input()
         self._take_waits(waits)
+        has_no_line = np.array([stack is None for stack in self._stacks])[ran["caller"]]
+        for pieces in self._short_pieces(is_short & has_no_line):
+            self._take_samples(pieces, lambda charge: charge._replace(cause=causes.LAUNCH))
         accounts.before_launches_ns += self._take(causes.LAUNCH, np.flatnonzero(is_short))
         self._take_samples(small, self._as_launch, others_are_taken=True)
         self._take_long_gaps(np.flatnonzero(gaps))
@@ -318,51 +308,18 @@ class _Gaps:
             self._accounts.idle[charge] += ns
 
     def _take_waits(self, waits: Columns) -> None:
-        """Charge each wait with the gaps up to the next, as far as the CPU would have been ahead.
-
-        A wait for an idle GPU therefore costs only its reading.
-        """
-        ran, gaps, accounts = self._ran, self._gaps, self._accounts
-        if self._work.is_in_steps:
-            waits = only(waits, union(self._steps).overlap(waits["start_ns"], waits["end_ns"]) > 0)
-        resumed = np.searchsorted(ran["start_ns"], waits["end_ns"])
-        waits = only(waits | {"resumed": resumed}, (resumed > 0) & (resumed < len(gaps)))
-        # Synchronising at the end of a step is how a step is timed.
-        ends_step = ran["step"][waits["resumed"]] != ran["step"][waits["resumed"] - 1]
-        waits = only(waits, ~(ends_step & (waits["is_device_wide"] > 0)))
-        if not len(waits["resumed"]):
-            return
-        # Calls with no work between them, such as the copy and the sync of .item(), are one wait.
-        firsts = run_starts(waits["resumed"])
-        lead = np.add.reduceat(_lengths(waits), firsts)
-        waits = only(waits, firsts)
+        ran, accounts = self._ran, self._accounts
+        waits = take_waits(waits, self._work, ran, self._gaps, self._steps)
         resumed = waits["resumed"]
-        for_reading = self._take_beside_read_backs(resumed)
-        following = np.add.reduceat(gaps, resumed)
-        cost = np.minimum(lead, following)
-        left = np.repeat(1 - cost / following.clip(1), np.diff(resumed, append=len(gaps)))
-        np.multiply(gaps[resumed[0] :], left, out=gaps[resumed[0] :], casting="unsafe")
-        cost += for_reading
         for activity, places in groups(ran["activity"][resumed - 1]):
             for stack, own in groups(waits["stack"][places]):
                 first = places[own[0]]
                 cause = causes.ALLOCATION if waits["is_free"][first] else causes.SYNC
                 phase = causes.PHASES[self._phases[resumed[first] - 1]]
                 charge = self._by_purpose(Charge(cause, stack if stack >= 0 else None, phase))
-                accounts.idle[charge] += (ns := int(cost[places[own]].sum()))
+                accounts.idle[charge] += (ns := int(waits["ns"][places[own]].sum()))
                 accounts.after_waits[Wait(activity, charge)] += ns
                 accounts.waits[Wait(activity, charge)] += len(own)
-
-    def _take_beside_read_backs(self, resumed: Array) -> Array:
-        """Take the gaps on both sides of a value that is read back, even if the GPU was idle."""
-        gaps, before = self._gaps, self._ran["activity"][resumed - 1]
-        is_read_back = self._work.where("name", lambda name: name == "DtoH")[before]
-        taken = np.zeros(len(resumed), np.int64)
-        for places in (resumed - 1, resumed):
-            beside = gaps[places] * (is_read_back & (gaps[places] <= SHORT_GAP_NS))
-            gaps[places] -= beside
-            taken += beside
-        return taken
 
     def _take_long_gaps(self, places: Array) -> None:
         """Set aside the long gaps that the CPU caused in some way that was not recorded."""

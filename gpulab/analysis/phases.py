@@ -7,10 +7,11 @@ import numpy as np
 from gpulab.analysis import causes
 from gpulab.analysis.program_kind import BACKWARD_THREADS, is_jax
 from gpulab.analysis.stack_meaning import Meanings
-from gpulab.session.arrays import Array, Columns
+from gpulab.session.arrays import Array, Columns, integers
 from gpulab.session.session import Session
 
 OPTIMIZER_KERNEL = re.compile(r"multi_tensor_apply|(?i:adam|sgd)")
+SCALAR_BYTES = 16
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = map(
     causes.PHASES.index,
     (causes.DATA, causes.FORWARD, causes.BACKWARD, causes.OPTIMIZER, causes.OTHER),
@@ -30,7 +31,8 @@ class Phases:
         self._may_be_forward = np.array([not m.cause for _, m in callers]) & (not is_jax(session))
         self._by_activity = np.full(len(session.work.activities), OTHER, np.int8)
         self._by_activity[session.work.named(OPTIMIZER_KERNEL)] = OPTIMIZER
-        self._by_activity[session.work.where("name", "HtoD".__eq__)] = DATA
+        is_scalar = integers(session.work.activities["bytes"].combine_chunks()) <= SCALAR_BYTES
+        self._by_activity[session.work.where("name", "HtoD".__eq__) & ~is_scalar] = DATA
 
     def of(self, work: Columns) -> Array:
         """Return places in PHASES. What its stack leaves open is forward if a backward follows."""

@@ -50,6 +50,10 @@ class Sources:
         )
         return Place(**own, library=library[0]) if library else own
 
+    def function(self, stack: int | None) -> tuple[str, str] | None:
+        """Return the file and the function of the line that a stack is charged to."""
+        return next(((f["file"], f["function"]) for f in self.charged_frames(stack)), None)
+
     def costliest(self, costs: Iterable[tuple[int | None, float]]) -> Place | None:
         """Return the line whose stacks cost most."""
         return next((line for line, _ in self.by_line(costs) if line), None)

@@ -13,7 +13,7 @@ class XlaKernels:
     def __init__(self, rows: Sequence[Row], number: Callable[[Any], int | None]) -> None:
         self._fusions = {row["kernel"]: number(row["stack"]) for row in rows if "kernel" in row}
         self._between = {
-            tuple(row["between"]): list(map(number, row["stacks"]))
+            (*row["between"], len(row["stacks"])): list(map(number, row["stacks"]))
             for row in rows
             if "between" in row
         }
@@ -26,7 +26,6 @@ class XlaKernels:
         stacks = [self._fusions.get(name) for name in names]
         fusions = (place for place, name in enumerate(names) if name in self._fusions)
         for before, after in pairwise(fusions):
-            calls = self._between.get((names[before], names[after]), [])
-            if len(calls) == after - before - 1:
+            if calls := self._between.get((names[before], names[after], after - before - 1)):
                 stacks[before + 1 : after] = calls
         return [stack or 0 for stack in stacks]

@@ -17,7 +17,7 @@ from gpulab.report import budget_table, wording
 from gpulab.report.document import FORMATS
 from gpulab.report.verdict import verdict
 from gpulab.session.folder import REPORT
-from gpulab.session.summary_format import Summary
+from gpulab.session.summary_format import Place, Summary
 from gpulab.units import format_bytes, format_share, format_time
 
 ROWS = 5
@@ -45,11 +45,11 @@ def print_summary(summary: Summary) -> None:
     per = wording.per(basis, "rank" if operators else "GPU")
     kernels = summary["top_kernels"]
     _print_ranking(console, f"kernels {per}", basis, kernels, itemgetter("short_name"))
-    _print_ranking(console, f"source lines {per}", basis, summary["top_lines"], place)
+    _print_ranking(console, f"source lines {per}", basis, summary["top_lines"], _brief)
     _print_ranking(console, f"CPU operators {per}", basis, operators, itemgetter("name"))
     for each in summary.get("measures", ()):
         title = f"lines by {each['title'].lower()}, in all"
-        _print_ranking(console, title, Basis(), each["top_lines"], place)
+        _print_ranking(console, title, Basis(), each["top_lines"], _brief)
 
     if summary["findings"]:
         console.print("\nFindings", style="bold")
@@ -85,7 +85,7 @@ def _print_budget(console: Console, summary: Summary) -> None:
     small = [part for part in parts if part.share < SMALLEST_SHARE]
     rest = budget_table.Part("The rest", sum(p.ns for p in small), sum(p.share for p in small), [])
     for part in [*(part for part in parts if part not in small), *[rest] * bool(small)]:
-        where = plain(place(part.lines[0][0])) if part.lines else ""
+        where = plain(_brief(part.lines[0][0])) if part.lines else ""
         table.add_row(part.title, format_share(part.share), format_time(part.ns), Text(where))
     console.print()
     console.print(table)
@@ -93,6 +93,11 @@ def _print_budget(console: Console, summary: Summary) -> None:
         console.print(
             f"By phase: {', '.join(f'{p.title} {format_share(p.share)}' for p in phases)}"
         )
+
+
+def _brief(line: Place) -> str:
+    """Leave room for the library's line, which tells apart the rows of one line of the user's."""
+    return place(line | {"function": ""}).replace(" ,", ",") if "library" in line else place(line)
 
 
 def _print_notes(console: Console, notes: Sequence[str]) -> None:

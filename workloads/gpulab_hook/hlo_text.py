@@ -22,7 +22,7 @@ Origin = tuple[tuple[str, str, int], ...]
 def kernel_sources(modules: Iterable[str]) -> list[dict[str, object]]:
     """List each fusion's stack, and those of the calls to cuBLAS and cuDNN between two fusions."""
     fusions: dict[str, list[Origin]] = defaultdict(list)
-    between: dict[tuple[str, str], list[list[Origin]]] = defaultdict(list)
+    between: dict[tuple[str, str, int], list[list[Origin]]] = defaultdict(list)
     for text in modules:
         stacks = _stacks(text)
         for computation in text.split("\n}\n"):
@@ -34,12 +34,11 @@ def kernel_sources(modules: Iterable[str]) -> list[dict[str, object]]:
             for (place, name), (end, following) in zip(named, named[1:] + again):
                 fusions[name].append(origins[place])
                 if calls := origins[place + 1 : end]:
-                    between[name, following].append(calls)
+                    between[name, following, len(calls)].append(calls)
     rows: list[dict[str, object]]
     rows = [{"kernel": name, "stack": _shared(each)} for name, each in fusions.items()]
-    for pair, each in between.items():
-        if len(set(map(len, each))) == 1:
-            rows.append({"between": pair, "stacks": list(map(_shared, zip(*each)))})
+    for (*pair, _), each in between.items():
+        rows.append({"between": pair, "stacks": list(map(_shared, zip(*each)))})
     return rows
 
 

@@ -94,19 +94,24 @@ def blocking_sync(case: Case) -> Finding | None:
     idle = case.idle_ns(sum(costs.values()), causes.SYNC)
     count = sum(accounts.waits[wait] for wait in costs)
     often = FEWEST_LAUNCHES * case.step_count
-    loops = (wait.charge.stack for wait in costs if accounts.waits[wait] >= often)
-    saved = idle + case.cost_at(loops, (causes.COPIES, causes.LAUNCH, causes.CPU))
+    # Waits in a loop over items go only when the loop is batched, and its other costs with them.
+    looping = [wait.charge.stack for wait in costs if accounts.waits[wait] >= often]
+    functions = set(map(case.sources.function, looping))
+    beside = [stack for stack in _in_loops(case) if case.sources.function(stack) in functions]
+    saved = idle + case.cost_at([*looping, *beside], (causes.COPIES, causes.LAUNCH, causes.CPU))
+    saved += case.cost_at(beside, [causes.COMPUTE])
     if not (idle and case.matters(saved)):
         return None
     before = case.work.activity(max(costs, key=costs.__getitem__).activity)
     purpose, advice = SYNC_REMEDIES.get(before["name"], SYNC_REMEDIES["other"])
+    in_a_loop = f" The rest of that loop takes {format_time(saved - idle)}." * (saved > idle)
     return Finding(
         title="The CPU stops to wait for the GPU, which then runs dry",
         evidence=(
             f"The CPU waits for the GPU {case.times(count)} in {case.scope}{purpose}. With "
-            f"nothing queued, the GPU then idles for {case.part(idle)}."
+            f"nothing queued, the GPU then idles for {case.part(idle)}.{in_a_loop}"
         ),
-        advice=advice,
+        advice=f"{advice} {BATCH_THE_LOOP}" if in_a_loop else advice,
         most_saved_ns=saved,
         source=case.source((wait.charge.stack, ns) for wait, ns in costs.items()),
     )
@@ -126,16 +131,16 @@ def graph_breaks(case: Case) -> Finding | None:
         return None
     stack, _ = Counter(row["stack"] for row in breaks).most_common(1)[0]
     reason = next(row["detail"] for row in breaks if row["stack"] == stack).replace("`", "")
+    effect = "idles" if idle > unfused else "runs kernels that were left unfused"
     return Finding(
         title="The compiled graph is cut into pieces",
         evidence=(
-            f"Dynamo cannot trace this line: `{reason[:200]}`. Inside the compiled function, the "
-            f"GPU idles for {format_time(idle)} and runs unfused kernels for "
-            f"{format_time(unfused)}, in all {case.part(saved)}."
+            f"Dynamo cannot trace this line: `{reason[:200]}`. That costs up to "
+            f"{case.part(saved)}, in most of which the GPU {effect}."
         ),
         advice=(
-            "Rewrite that line with tensor operations, such as `torch.where`, or move it out of "
-            "the compiled function. `torch.compile(fullgraph=True)` then names any other break."
+            "Move that line out of the compiled function, or rewrite it with tensor operations "
+            "such as `torch.where`. `torch.compile(fullgraph=True)` then names any other break."
         ),
         most_saved_ns=saved,
         source=case.sources.line(stack),

@@ -28,6 +28,7 @@ ADD_WORKERS = (
     "persistent_workers=True)`."
 )
 LESS_WORK = "Make that line cheaper, or do its work once, beforehand."
+STARTS_WORKERS = r"MultiProcessing.*__init__|_shutdown_workers"
 RECOMPILES = """
 SELECT detail, stack FROM {0}.events
 WHERE kind = 'compile' AND detail <> '' ORDER BY start_ns DESC LIMIT 1
@@ -50,18 +51,20 @@ def for_input(case: Case, costs: Costs) -> Remedy:
     load = f"Meanwhile {busy:.1f} of {cpus:g} CPUs are busy." if cpus else ""
     if is_full:
         load = f"Meanwhile the {whose}'s CPUs are full: {busy:.1f} of its {cpus:g} are busy."
+    own = (charge for charge in costs if not charge.detail.endswith("elsewhere"))
+    restarts = {charge.occasion for charge in own if _passes(case, charge, STARTS_WORKERS)}
+    if _share(costs, lambda charge: charge.occasion in restarts) > 0.5:
+        again = "The loader starts its workers again for each epoch."
+        return Remedy("Keep the workers: `DataLoader(persistent_workers=True)`.", again)
     if _share(costs, lambda charge: charge.detail.endswith("elsewhere")) > 0.5:
         queued = _share(costs, lambda charge: charge.detail.startswith("core"))
         if queued > CROWDED:
             crowded = f"The workers wait for a core for {format_share(queued)} of their time."
             return Remedy(f"{LESS_WORK} More workers need more cores: use {larger}.", crowded)
-        return Remedy(f"{LESS_WORK} Or add workers.", f"That is in the loader's workers. {load}")
-    if (
-        _share(costs, lambda c: _passes(case, c, r"MultiProcessing.*__init__|_shutdown_workers"))
-        > 0.5
-    ):
-        restarts = "The loader starts its workers again for each epoch."
-        return Remedy("Keep the workers: `DataLoader(persistent_workers=True)`.", restarts)
+        advice = f"{LESS_WORK} Or add workers."
+        if busy < cpus / 2:
+            advice = "Give the loader more workers (`num_workers`), or make that line cheaper."
+        return Remedy(advice, f"That is in the loader's workers. {load}")
     if _share(costs, lambda c: c.detail != "inferred" and bool(c.stack)) > 0.5:
         if _share(costs, lambda charge: _passes(case, charge, "MultiProcessing")) > 0.5:
             return Remedy("Give the loader more workers, or less to do for each batch.", load)
@@ -88,7 +91,7 @@ def for_blocking(case: Case, costs: Costs) -> Remedy:
     if _share(costs, lambda charge: charge.cause == causes.SLEEP) > 0.5:
         return Remedy("Remove the sleep, or wait in another thread.", "It sleeps.")
     if _share(costs, lambda charge: charge.cause == causes.IO) > 0.5:
-        advice = "Read or write less often, or in another thread while the step goes on."
+        advice = "Do that less often, or in another thread while the step goes on."
         return Remedy(advice, "It waits for a file, a pipe or the network.")
     return Remedy("Collect the result later, once the next step has been started.")
 

@@ -174,8 +174,7 @@ def _is_mostly_loading(costs: Costs) -> bool:
 def _in_costliest_function(case: Case, costs: Costs) -> Costs:
     functions: dict[object, dict[Charge, float]] = {}
     for charge, ns in costs.items():
-        line = case.budget.sources.line(charge.stack)
-        key = (line["file"], line["function"]) if line else _callee(case, charge.stack)
+        key = case.budget.sources.function(charge.stack) or _callee(case, charge.stack)
         functions.setdefault(key, {})[charge] = ns
     return max(functions.values(), key=lambda own: sum(own.values()), default={})
 
@@ -221,7 +220,8 @@ def _callee(case: Case, stack: int | None) -> str:
     """Name what the user's line called or, with no such line, the innermost range or operator."""
     sources, names = case.budget.sources, list[str]()
     for frame in sources.outwards(stack):
-        if sources.is_users(frame):
+        # A worker's stack begins with that of the process that forked it.
+        if sources.is_users(frame) or (frame["file"] or "").endswith("data/_utils/fetch.py"):
             return names[-1] if names else ""
         if not ("gpulab_hook" in (frame["file"] or "") or WRAPPER.search(frame["function"])):
             names.append(frame["function"][:80])
