@@ -47,12 +47,14 @@ SYSTEM = {
 }
 PINS = workload_pins(on_gpu=False)
 WHEELS = [*PINS, *(HEADER_WHEELS if ON_LINUX else [])]
+JAX = "jax==0.10.2"
 
 # Looked up now, before the tests move HOME.
 LOCATIONS = {
     **{name: cache.entry(f"programs/{name}", packages) for name, packages in CONDA.items()},
     "wheels": cache.entry("tests/wheels", [WHEELS, sys.version]),
     "models": cache.entry("tests/models", "flan-t5-small"),
+    "jax": cache.entry("tests/jax", [JAX, sys.version]),
 }
 
 
@@ -76,6 +78,11 @@ def download_model(folder):
     subprocess.run([*workload, "--steps=1"], env=os.environ | {"HF_HOME": str(folder)}, check=True)
 
 
+def install_jax(folder):
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", JAX], check=True)
+
+
 def install_system_programs():
     missing = [package for program, package in SYSTEM.items() if not shutil.which(program)]
     missing += [] if importlib.util.find_spec("ensurepip") else ["python3-venv"]
@@ -95,6 +102,7 @@ def fetch():
         "models": lambda: cache.cached("tests/models", "flan-t5-small", download_model),
     }
     if ON_LINUX:
+        steps["jax"] = lambda: cache.cached("tests/jax", [JAX, sys.version], install_jax)
         steps |= {name: functools.partial(programs.install, name, CONDA[name]) for name in CONDA}
     for name, step in steps.items():
         if not cache.is_complete(LOCATIONS[name]):

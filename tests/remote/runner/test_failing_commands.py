@@ -96,7 +96,7 @@ def test_a_crash_that_the_shell_would_hide_fails_the_pass(command, naming):
         "mkdir .; grep -q nothing crash.py; echo a | cat",
         "python3 exit3.py || echo handled",
         "python3 -c 'import absent' 2> /dev/null || true",
-        "sleep 600 & true; kill $!; wait",
+        "sleep 600 & sleep 0.5; kill $!; wait",  # bash can lose a signal that comes before exec
         "set -eu; true & wait $!; mkdir a && cd $_",
         "python3 probing.py",
         "python3 crash.py || true; python3 caught.py",

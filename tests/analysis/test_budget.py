@@ -1,0 +1,121 @@
+"""The budget, on timelines whose truth is known. findings/test_planted_faults.py has real ones."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.made_up import summary_of, timeline
+
+US, MS = 10**3, 10**6
+STEPS = [("warmup", -2, 1), *(("step", n * 10 * MS, 10 * MS) for n in range(4))]
+SITE = "/venv/lib/python3.12/site-packages"
+FRAMES = [
+    {"frame": n, "caller": caller, "file": file, "function": function, "line": n}
+    for n, (caller, file, function) in enumerate(
+        [
+            (None, "/project/train.py", "main"),
+            (1, "/project/train.py", "score"),
+            (2, f"{SITE}/sklearn/metrics/_ranking.py", "roc_auc_score"),
+            (1, f"{SITE}/torch/serialization.py", "save"),
+            (None, "/project/train.py", "upload"),
+        ],
+        1,
+    )
+]
+
+
+def samples(first_ms, last_ms, stack, state="running", **more):
+    """One for each millisecond, in every step."""
+    times = [(10 * step + ms) * MS + US for step in range(4) for ms in range(first_ms, last_ms)]
+    rest = {"duration_ns": MS, "stack": stack, "state": state, "holds_gil": state == "running"}
+    return [{"start_ns": time, **rest, **more} for time in times]
+
+
+def idling(**tables):
+    """In each step the GPU idles for 6 ms, and then works for 4."""
+    work = [((10 * step + 6) * MS, 4 * MS) for step in range(4)]
+    return timeline(STEPS, work, frames=FRAMES, **tables)
+
+
+def budget(summary):
+    rows = ((r["cause"], r["source"] and r["source"]["line"], r["ns"]) for r in summary["budget"])
+    return {(cause, line): round(ns / MS, 1) for cause, line, ns in rows if ns > 50 * US}
+
+
+@pytest.mark.parametrize(
+    ("sampled", "cause", "line", "finding"),
+    [
+        (samples(0, 6, 2), "cpu", 2, "cpu-bound"),
+        (samples(0, 6, 3), "logging", 2, "logging"),
+        (samples(0, 6, 4, "io"), "checkpoint", 1, "checkpoints"),
+        (samples(0, 6, 2, "sleep"), "sleep", 2, "sleep-or-io"),
+        (samples(0, 6, 2, "core"), "cores", 2, "too-few-cores"),
+        (samples(0, 6, 2, "gil") + samples(0, 10, 5, thread=2), "gil", 5, "gil-contention"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_idle_time_goes_to_what_the_cpu_was_doing(sampled, cause, line, finding):
+    summary = summary_of(trace=idling(samples=sampled))
+
+    assert budget(summary) == {(cause, line): 6, ("compute", None): 4}
+    assert [(f["id"], f["source"]["line"]) for f in summary["findings"]] == [(finding, line)]
+
+
+def test_what_the_cpu_does_while_the_gpu_works_costs_nothing():
+    summary = summary_of(trace=idling(samples=samples(0, 6, 2) + samples(6, 10, 3)))
+
+    assert budget(summary) == {("cpu", 2): 6, ("compute", None): 4}
+
+
+def test_an_event_comes_before_the_samples_inside_it():
+    collections = [
+        {"kind": "gc", "detail": "explicit", "start_ns": n * 10 * MS, "duration_ns": 4 * MS}
+        for n in range(4)
+    ]
+
+    summary = summary_of(
+        trace=idling(samples=samples(0, 6, 2), events=[c | {"stack": 1} for c in collections])
+    )
+
+    assert budget(summary) == {("gc", 1): 4, ("cpu", 2): 2, ("compute", None): 4}
+
+
+def test_a_gap_that_nothing_explains_is_said_to_be_unexplained():
+    assert budget(summary_of(trace=idling())) == {("unexplained", None): 6, ("compute", None): 4}
+
+
+@pytest.mark.parametrize(
+    ("untraced_ms", "expected"),
+    [
+        ([7] * 4, {("cpu", 2): 3}),
+        ([14] * 4, {("cpu", 2): 10}),
+        ([10, 10, 10, 50], {("cpu", 2): 7.5, ("unexplained", None): 8.5}),
+    ],
+    ids=["faster", "slower in every step", "a stall that the trace did not see"],
+)
+def test_idle_time_is_fitted_to_the_untraced_step(untraced_ms, expected):
+    marks = [("step", n * 100 * MS, ms * MS) for n, ms in enumerate(untraced_ms)]
+
+    summary = summary_of(
+        baseline=timeline([STEPS[0], *marks]), trace=idling(samples=samples(0, 6, 2))
+    )
+
+    assert budget(summary) == expected | {("compute", None): 4}
+
+
+@settings(derandomize=True, deadline=None, max_examples=15)
+@given(
+    st.lists(st.tuples(st.integers(0, 39 * MS), st.integers(1, 3 * MS)), min_size=1, max_size=12),
+    st.integers(1, 30 * MS),
+)
+def test_each_cut_adds_up_to_the_step(work, untraced_ns):
+    streams = [(*kernel, {"stream": stream}) for stream, kernel in enumerate(sorted(work))]
+
+    summary = summary_of(
+        baseline=timeline([STEPS[0], ("step", 0, untraced_ns)]),
+        trace=timeline(STEPS, streams, frames=FRAMES, samples=samples(0, 7, 2)),
+    )
+
+    for cut in ("budget", "budget_by_phase"):
+        assert sum(row["ns"] for row in summary[cut]) == summary["steps"]["mean_ns"]
+        assert all(row["ns"] > 0 for row in summary[cut])
