@@ -36,6 +36,8 @@ class WorkloadFlags:
     set: Sequence[str] = flag(SET, ())
     steps: str | None = flag("How many to measure, or all. Default: 10 of --model, else 20.")
     warmup: str | None = flag("How many steps to skip. Default: 2 of --model, 3 found, 1 marked.")
+    samples_per_step: str | None = flag("Over all ranks. Default: read from the batches.")
+    tokens_per_step: str | None = flag("Over all ranks. Default: read from the batches.")
     sync: str | None = flag("A folder to send to the host. --command runs in a fresh copy of it.")
     setup: str | None = flag("A shell command that prepares that folder, once for each content.")
     env: Sequence[str] = flag("NAME=VALUE for the workload.", ())
@@ -51,6 +53,7 @@ class WorkloadFlags:
 
         workload = flags.workload(self.model, self.command, self.python, self.weights, self.set)
         flags.add_steps(workload, self.steps, self.warmup, duration)
+        flags.add_batch(workload, self.samples_per_step, self.tokens_per_step)
         flags.add_project(workload, self.sync, self.setup, self.env, self.secret, self.data)
         flags.add_originals(workload, self.in_place, self.share)
         flags.add_server(workload, self.ready, self.load)
@@ -86,7 +89,7 @@ _print_summary = _printer("gpulab.report.terminal", "print_summary")
     duration="Measure for this long instead of --steps, such as 30s.",
     host=HOST,
     device=DEVICE,
-    passes="Such as baseline,trace, or nsys, ncu and torch. Default: those that suit the host.",
+    passes="Such as baseline,trace, or torch, nsys and ncu. Default: those that suit the host.",
     repeats="How many processes time the baseline; `compare` is surer with 5. Default: 1.",
     timeout=TIMEOUT,
     nsys_args="More arguments for `nsys profile`, in one string.",
@@ -124,11 +127,12 @@ def profile(
 
     if resume:
         expected = what.parse(duration) if what.model or what.command else None
-        return playbook.resume(resume if isinstance(resume, str) else out, expected, yes)
+        folder = resume if isinstance(resume, str) else out
+        return playbook.or_its_last_report(lambda: playbook.resume(folder, expected, yes))
     workload = what.parse(duration)
     plan = flags.plan(host, device, passes, timeout, repeats, nsys_args, ncu_args, ncu_budget)
     plan.pod = pod.parse(sys_admin)
-    return playbook.profile(workload, plan, out, yes)
+    return playbook.or_its_last_report(lambda: playbook.profile(workload, plan, out, yes))
 
 
 profile.optional = ("resume",)

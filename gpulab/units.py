@@ -58,6 +58,10 @@ def format_bytes(count: float) -> str:
     return _scaled(count, ["B", "kB", "MB", "GB", "TB"])
 
 
+def format_flops(count: float) -> str:
+    return _scaled(count, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"])
+
+
 def format_share(share: float) -> str:
     return f"{share:.1%}" if share < 0.0995 else f"{share:.0%}"
 

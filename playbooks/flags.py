@@ -47,6 +47,11 @@ def add_steps(
         workload.steps = parse_count("--steps", steps) if steps else usual_steps
 
 
+def add_batch(workload: Workload, samples: str | None, tokens: str | None) -> None:
+    workload.samples_per_step = parse_count("--samples-per-step", samples) if samples else None
+    workload.tokens_per_step = parse_count("--tokens-per-step", tokens) if tokens else None
+
+
 def add_project(
     workload: Workload,
     sync: str | None,

@@ -3,6 +3,7 @@
 import shlex
 import sys
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from gpulab.common import disk_space
@@ -16,7 +17,7 @@ from playbooks import setup
 from playbooks.analyze import write_report
 from playbooks.passes import choice, kind_of
 from playbooks.passes.kind import Context
-from playbooks.passes.outcome import FailedUnderProfiler
+from playbooks.passes.outcome import EXPLAINS_MEMORY, FailedUnderProfiler, OutOfMemory
 from playbooks.passes.run_pass import Run, left_on_host, run_pass
 from playbooks.staging import consent, models, own_code, secrets
 from playbooks.targets import devices, prepare
@@ -25,6 +26,23 @@ from playbooks.targets.target import Target
 
 MOST_RECOVERIES = 5
 PAUSE_SECONDS = 3
+
+
+class RanOut(GpulabError):
+    """The program ran out of memory, and the session has a report of that."""
+
+    def __init__(self, error: GpulabError, summary: Summary) -> None:
+        report = f"What was in memory: {Path(summary['session']) / REPORT}"
+        super().__init__(error.cause, report, error.evidence)
+        self.summary = summary
+
+
+def or_its_last_report(profiling: Callable[[], Summary]) -> Mapping[str, object]:
+    """Return the summary, also that of a program that ran out of memory, which is not `ok`."""
+    try:
+        return profiling()
+    except RanOut as error:
+        return {**error.summary, "ok": False}
 
 
 def profile(workload: Workload, plan: Plan, out: str | None, yes: bool) -> Summary:
@@ -140,7 +158,11 @@ def _run_passes(run: Run, context: Context) -> None:
             choice.leave_out(manifest, plan, name, obstacle)
             continue
         has_profile = context.has("trace")
-        if kind.is_extra and has_profile and not (has_report or run.is_fetched(name)):
+        if (
+            kind.is_extra
+            and has_profile
+            and not (kind.is_short or has_report or run.is_fetched(name))
+        ):
             write_report(folder, manifest)
             has_report = True
             say(f"The report is ready to read, and will grow: {folder / REPORT}")
@@ -148,6 +170,8 @@ def _run_passes(run: Run, context: Context) -> None:
             run_pass(run, name, context)
         except (HostUnreachable, DiskFull):
             raise
+        except OutOfMemory as error:
+            raise _explained(run, context, error) from error
         except GpulabError as error:
             if name in plan.optional:
                 warn(f"The session goes on without the {name} pass.\n{error}")
@@ -161,6 +185,24 @@ def _run_passes(run: Run, context: Context) -> None:
         write_report(folder, manifest)
         failure.next_step += f"\nThe passes that worked are kept: {folder / REPORT}"
         raise failure
+
+
+def _explained(run: Run, context: Context, error: OutOfMemory) -> GpulabError:
+    """Let the program die once more, in the pass that sees what is in memory."""
+    plain = GpulabError(error.cause, error.next_step, error.evidence)
+    if EXPLAINS_MEMORY not in run.plan.passes or run.manifest.workload.ready:
+        return plain
+    say("The program ran out of memory. It will run once more, to show what fills it.")
+    try:
+        run_pass(run, EXPLAINS_MEMORY, context)
+    except (HostUnreachable, DiskFull):
+        raise
+    except GpulabError as other:
+        warn(f"That did not work.\n{other}")
+        return plain
+    summary = write_report(Path(run.plan.folder), run.manifest)
+    has_run_out = summary["memory"] and summary["memory"]["has_run_out"]
+    return RanOut(error, summary) if has_run_out else plain
 
 
 def _keep_to_one_host(target: Target, manifest: Manifest, plan: Plan) -> None:

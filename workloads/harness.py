@@ -127,10 +127,10 @@ def run(parser: Parser, make_job: Callable[[Options, Marks], Job]) -> None:
     marks = Marks(options.device, keep=bool(options.result))
     sampler.start()  # before a loader forks its workers
     try:
-        job = make_job(options, marks)
         folder = str(options.result.parent if options.result else Path.cwd())
         names = ["outputs", "peak_memory", *options.probe]
         probes = Probes(names, folder, lambda: job.outputs().as_json())
+        job = make_job(options, marks)
         _take_steps(job, options, marks, probes)
         probes.prepare()  # a run that was resumed at its end has taken no step
         results: Any = probes.stop()

@@ -54,7 +54,8 @@ class Budget:
         if session.work.lanes:
             self.accounts, traced_ns = account_for_gpu(session), steps["profiled_mean_ns"] or 0
         elif steps["basis"] == "step" and not session.has_rows("measured_totals"):
-            traced_ns = self._account_for_cpu()
+            found = account_for_cpu(session, self.sources, self.schema)
+            self.accounts, self.step_count, traced_ns = found
         self.scales = self._scales(traced_ns)  # from all steps' traced time to one's untraced
         charges = self.accounts.work + self.accounts.idle
         self.costs = {charge: ns * self.scales[charge.cause] for charge, ns in charges.items()}
@@ -90,24 +91,6 @@ class Budget:
         names, times = zip(*rows, strict=True)
         edges = np.r_[0, np.cumsum(times[:-1]).round(), self._steps["mean_ns"]].astype(int)
         return [(name, ns) for name, ns in zip(names, np.diff(edges).tolist(), strict=True) if ns]
-
-    def _account_for_cpu(self) -> float:
-        """Share out the steps of a run without a GPU, and return their mean."""
-        steps = self._session.arrays(SAMPLED_STEPS.format(self.schema))
-        self.step_count = max(1, len(steps["process"]))
-        for process, places in groups(steps["process"]):
-            cpu = CpuActivity(self._session, self.sources, self.schema, process)
-            own = only(steps, places)
-            pauses = only(own, slice(1, None)) | {"start_ns": own["end_ns"][:-1]}
-            pauses["end_ns"] = own["start_ns"][1:]
-            pauses = intersect(pauses, union(own).outside())
-            for pieces, account in (
-                (own, self.accounts.idle),
-                (pauses, self.accounts.between_steps),
-            ):
-                pieces = cpu.take_events(pieces, account)
-                cpu.take_samples(pieces, pieces["end_ns"] - pieces["start_ns"], account)
-        return float((steps["end_ns"] - steps["start_ns"]).sum() / self.step_count)
 
     def _scales(self, traced_ns: float) -> Mapping[str, float]:
         """Fit the traced times into the untraced step. Kernels take as long in both."""
@@ -175,6 +158,24 @@ class Budget:
         known = [ns for ns in untraced if ns is not None]
         each = min(traced, statistics.fmean(known)) if known else traced
         return {charge: ns * each / charges.total() for charge, ns in charges.items()}
+
+
+def account_for_cpu(
+    session: Session, sources: Sources, schema: str, processes: list[int] | None = None
+) -> tuple[Accounts, int, float]:
+    """Share out the steps of a run without a GPU. Return their number and their mean too."""
+    accounts, steps = Accounts(), session.arrays(SAMPLED_STEPS.format(schema))
+    steps = steps if processes is None else only(steps, np.isin(steps["process"], processes))
+    for process, places in groups(steps["process"]):
+        cpu, own = CpuActivity(session, sources, schema, process), only(steps, places)
+        pauses = only(own, slice(1, None)) | {"start_ns": own["end_ns"][:-1]}
+        pauses["end_ns"] = own["start_ns"][1:]
+        pauses = intersect(pauses, union(own).outside())
+        for pieces, account in ((own, accounts.idle), (pauses, accounts.between_steps)):
+            pieces = cpu.take_events(pieces, account)
+            cpu.take_samples(pieces, pieces["end_ns"] - pieces["start_ns"], account)
+    count = max(1, len(steps["process"]))
+    return accounts, count, float((steps["end_ns"] - steps["start_ns"]).sum() / count)
 
 
 def _cut(

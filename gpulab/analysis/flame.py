@@ -55,8 +55,12 @@ def graph(
     before: Folded | None = None,
     unit: Unit = "nanoseconds",
     labels: Mapping[str, str] | None = None,
+    room: float = 1,
 ) -> Graph:
-    """Build the tree of one side, or of two. `labels` names kernels as the page's table does."""
+    """Build the tree of one side, or of two. `labels` names kernels as the page's table does.
+
+    `room` is the share of the largest size that it may have.
+    """
     if before is not None:
         after, before = _comparable(after), _comparable(before)
     times = {s: (after.get(s, 0), (before or {}).get(s, 0)) for s in {**after, **(before or {})}}
@@ -66,7 +70,8 @@ def graph(
     text = 0
     for stack, (ns, before_ns) in sorted(times.items(), key=lambda item: -sum(item[1])):
         node = -1
-        for frame in stack if len(nodes) < MOST_NODES and text < MOST_TEXT else (REST,):
+        has_room = len(nodes) < room * MOST_NODES and text < room * MOST_TEXT
+        for frame in stack if has_room else (REST,):
             if frame not in frames:
                 frames[frame] = len(frames)
                 text += min(len(frame.name), LONGEST_NAME) + min(len(frame.file), LONGEST_FILE)

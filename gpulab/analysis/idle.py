@@ -83,14 +83,18 @@ _KNOWN: WeakKeyDictionary[Session, Accounts] = WeakKeyDictionary()
 
 def account_for_gpu(session: Session) -> Accounts:
     """Share out the profile's time, once for the summary and the page."""
-    if session in _KNOWN:
-        return _KNOWN[session]
+    if session not in _KNOWN:
+        _KNOWN[session] = account_for_lanes(session, _busiest_lanes(session.work))
+    return _KNOWN[session]
+
+
+def account_for_lanes(session: Session, lanes: list[Lane]) -> Accounts:
     accounts, sources = Accounts(), Sources(session)
     events = [session.arrays(sql) for sql in (STEPS, STALLS, WAITS)]
-    for lane in _busiest_lanes(session.work):
+    for lane in lanes:
         steps, stalls, waits = (only(e, np.isin(e["process"], lane.processes)) for e in events)
         _Gaps(accounts, session, sources, lane, steps).share_out(stalls, waits)
-    return _KNOWN.setdefault(session, accounts)
+    return accounts
 
 
 def _busiest_lanes(work: Work) -> list[Lane]:

@@ -6,6 +6,8 @@ import pyarrow as pa
 
 from gpulab.analysis import causes
 from gpulab.analysis.idle import account_for_gpu
+from gpulab.analysis.model.memory import TITLES as MEMORY_TITLES
+from gpulab.analysis.model.memory import memory_of, peak_rows
 from gpulab.analysis.scope import while_measuring
 from gpulab.analysis.span_paths import SpanPaths
 from gpulab.analysis.stacks import Measure
@@ -36,6 +38,7 @@ SELECT 'other' AS kind, '(shorter operators)' AS name,
 FROM {while_measuring("operators", or_all=True)}
 """
 IDLE = "SELECT stack, 'other' AS kind, name, 1 AS calls, total FROM idle_time"
+PEAK = "SELECT stack, 'other' AS kind, name, 1 AS calls, total FROM peak_blocks"
 # Workers take no steps, so they go by those of the processes that do.
 RUNNING = """
 SELECT stack, count(*) AS calls, sum(duration_ns) AS total FROM {0}.samples, (
@@ -71,6 +74,18 @@ def _idle_rows(session: Session) -> list[str]:
     return [IDLE]
 
 
+def _peak_rows(session: Session) -> list[str]:
+    memory = memory_of(session)
+    assert memory, "The measure is only asked for where there are allocations."
+    rows = peak_rows(memory)
+    titles = pa.array(MEMORY_TITLES.values()).take(rows["kind"])
+    stacks = pa.array(rows["stack"], mask=rows["stack"] < 0)
+    session.register(
+        "peak_blocks", pa.table({"stack": stacks, "name": titles, "total": rows["bytes"]})
+    )
+    return [PEAK]
+
+
 def _running_rows(session: Session) -> list[str]:
     return [RUNNING.format(session.pass_for("samples"))]
 
@@ -85,6 +100,7 @@ IDLE_TIME = Measure("idle", "Idle time", "nanoseconds", "causes", "kernels", IDL
 CPU_TIME = Measure(
     "python", "CPU time", "nanoseconds", "samples", "samples", RUNNING.format("main"), _running_rows
 )
+PEAK_MEMORY = Measure("memory", "Peak memory", "bytes", "blocks", "allocations", None, _peak_rows)
 # Those of extra passes.
 MEASURES: list[Measure] = []
 
@@ -102,7 +118,9 @@ def measures_of(session: Session) -> list[Measure]:
     is_sampled = session.is_stored("samples") and session.query(
         f"{_running_rows(session)[0]} LIMIT 1"
     )
-    found = [own, IDLE_TIME if has_idle_stacks else None, CPU_TIME if is_sampled else None, *extra]
+    memory = memory_of(session)
+    found = [own, IDLE_TIME if has_idle_stacks else None, CPU_TIME if is_sampled else None]
+    found += [PEAK_MEMORY if memory and memory.peak_bytes else None, *extra]
     return [measure for measure in found if measure]
 
 

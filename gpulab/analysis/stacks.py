@@ -30,7 +30,8 @@ class Measure(NamedTuple):
     unit: Unit
     counted: str  # what its `calls` are
     table: str  # a session has this measure if this table or view has rows
-    rows: str  # a query that gives `stack`, `calls` and `total`, and any other columns of PARTS
+    # A query that gives `stack`, `calls` and `total`, and any other columns of PARTS.
+    rows: str | None  # none if only `nested` can give them
     nested: Callable[[Session], Iterable[str]] | None = None  # the same, with each row's `path`
 
 
@@ -73,7 +74,8 @@ FRAMES = "SELECT frame AS id, caller, function, file, line FROM {}.frames"
 def add_up(session: Session, measure: Measure, with_paths: bool = True) -> None:
     """Fill the table `stack_parts` with a measure's rows."""
     session.query(PARTS)
-    for rows in measure.nested(session) if with_paths and measure.nested else [measure.rows]:
+    nested = measure.nested if with_paths or not measure.rows else None
+    for rows in nested(session) if nested else [measure.rows]:
         session.query(f"INSERT INTO stack_parts BY NAME SELECT COLUMNS('^({PART})$') FROM ({rows})")
 
 

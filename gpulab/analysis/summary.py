@@ -7,6 +7,7 @@ from gpulab.analysis import findings, hotspots
 from gpulab.analysis.counters import counter_figures
 from gpulab.analysis.findings.case import Case, Hardware
 from gpulab.analysis.measures import GPU_TIME, MEASURES
+from gpulab.analysis.model import figures as model
 from gpulab.analysis.steps import load_figures, overfills_step, slowdown, step_figures
 from gpulab.analysis.trace_warnings import trace_warnings
 from gpulab.session.launches import KINDS
@@ -54,6 +55,8 @@ def summarise(session: Session, hardware: Hardware | None = None) -> Summary:
     kernels = _total(session, "kernels")
     operators = None if kernels["count"] else hotspots.operator_figures(session)
     has_operators = operators and operators["count"]
+    if operators and has_operators:
+        operators["by_module"] = model.cpu_by_module(session)
     steps, counters = step_figures(session), counter_figures(session)
     case = Case(session, steps, counters, hardware or Hardware())
     summary: Summary = {
@@ -72,6 +75,12 @@ def summarise(session: Session, hardware: Hardware | None = None) -> Summary:
         "load": load_figures(session),
         "top_kernels": hotspots.top_kernels(session),
         "top_lines": hotspots.top_lines(session, GPU_TIME),
+        "gpu_by_operator": model.gpu_by_operator(session),
+        "gpu_by_module": model.gpu_by_module(session),
+        "flops": model.flop_figures(session, steps),
+        "throughput": model.throughput(session, steps),
+        "memory": model.memory_figures(session),
+        "collectives": case.collectives,
         "operators": operators if has_operators else None,
         "counters": counters,
         "tracing": _tracing(session, steps),

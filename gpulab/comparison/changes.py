@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from gpulab.analysis import basis, flame
 from gpulab.analysis.busy import busy_ns
 from gpulab.analysis.measures import own_measure
+from gpulab.analysis.model.modules import gpu_modules, own_times
+from gpulab.analysis.model.operators import OperatorTimes, operator_times
 from gpulab.analysis.names import short_names
 from gpulab.analysis.scope import while_measuring
 from gpulab.analysis.span_paths import RANGE_NAME
@@ -63,6 +65,28 @@ class Side:
         """Return totals of GPU work, as the mean of the GPUs."""
         return self.totals(sql, self.gpus)
 
+    def operators(self) -> dict[str, Row]:
+        """Return GPU time by operator and shapes, from whichever pass has operators."""
+        if not (times := operator_times(self.session)) or not self._is_like(times):
+            return {}
+        return {
+            " ".join(filter(None, [row["name"], row["shapes"]])): {
+                "count": times.basis.mean(row["count"]),
+                "ns": times.basis.mean(row["gpu_ns"]),
+            }
+            for row in times.rows
+        }
+
+    def modules(self) -> dict[str, Row]:
+        """Return each module's GPU time without that of the modules that it calls."""
+        if not (times := operator_times(self.session)) or not self._is_like(times):
+            return {}
+        tree = own_times(gpu_modules(times, times.basis.mean(1)))
+        return {module["name"]: {"count": None, "ns": ns} for module, ns in tree}
+
+    def _is_like(self, times: OperatorTimes) -> bool:
+        return self.per == ("step" if times.basis.steps else "run")
+
     def stacks(self) -> flame.Folded:
         stacks = flame.folded(self.session, own_measure(self.session))
         return {stack: ns / self.count / self.gpus for stack, ns in stacks.items()}
@@ -84,6 +108,9 @@ def explain(before: Session, after: Session) -> tuple[Row | None, flame.Graph | 
         "ranges": [],
         "operators": [],
     }
+    for key, totals in (("gpu_operators", Side.operators), ("modules", Side.modules)):
+        both = [totals(side) for side in sides]
+        changes[key] = _changes(*both) if all(both) else []
     if before.profile == after.profile:  # each profiler stretches the CPU's time differently
         changes["ranges"] = _changes(*(side.totals(RANGES) for side in sides))
         changes["operators"] = _changes(*(side.totals(OPERATORS) for side in sides))

@@ -9,6 +9,7 @@ from gpulab.session.tables import Row, TableWriter
 
 RESULT = "result.json"  # a built-in workload's
 FOUND_STEPS = "steps-*.jsonl"
+PROBED = "probes-*.json"  # what the probes found in each process of a user's program
 OWN_MARKS = "own marks"
 
 
@@ -39,6 +40,9 @@ def read_pass(folder: Path, tables: TableWriter) -> None:
         process = trace.process_with(path.stem.partition("-")[2]).number
         for event in json_lines(path):
             tables.add("events", process=process, **event | {"stack": trace.stack(event["stack"])})
+    for path in folder.glob(PROBED):
+        if batch := json.loads(path.read_bytes()).get("batch"):
+            tables.add("batches", pid=int(path.stem.partition("-")[2]), **batch)
     for path in folder.glob("no-samples.txt"):
         tables.add("warnings", message=f"The CPU was not sampled: {path.read_text()}.")
     trace.write_processes()

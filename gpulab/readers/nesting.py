@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from gpulab.readers.cuda import Integers
+from gpulab.readers.operator_costs import Cost
 from gpulab.session.arrays import run_starts
 from gpulab.session.spans import MOST_DEPTH, SpanTree
 from gpulab.session.step_names import ANY_MARK, NUMBER
@@ -30,6 +31,7 @@ class Label(NamedTuple):
     name: str
     inputs: str | None = None
     call_stack: str = ""  # before PyTorch 1.12: an operator's Python frames, innermost first
+    cost: Cost = Cost()
 
 
 class Spans(NamedTuple):
@@ -58,6 +60,7 @@ class Frames:
         self._known: dict[tuple[int, str | Place], int] = {}
         self._depths = [0]
         self._has_source = [False]  # whether a stack has a file or a module
+        self.is_backward = [False]  # whether it goes on from the forward stack that caused it
 
     def enter(self, caller: int, label: Label) -> int:
         if label.call_stack and not caller:
@@ -91,27 +94,47 @@ class Frames:
         frame = self._known[caller, place] = len(self._depths)
         self._depths.append(self._depths[caller] + 1)
         self._has_source.append(self._has_source[caller] or bool(file) or MODULE in function)
+        self.is_backward.append(self.is_backward[caller] or function == BACKWARD)
         row = {"file": file, "function": function, "line": line or None}
         self._tables.add("frames", frame=frame, caller=caller or None, **row)
         return frame
 
 
+class Log(Protocol):
+    """A thread's Python stacks over time, recorded apart from its spans."""
+
+    def entries_of(self, starts: Integers, durations: Integers) -> Integers: ...
+    def entries_at(self, times: Integers) -> Integers: ...
+    def frame_of(self, entry: int) -> int: ...
+
+
 class Nest:
     """One thread's spans, outermost first. Only those around a call or a sample become frames."""
 
-    def __init__(self, spans: Spans, labels: Sequence[Label], frames: Frames) -> None:
+    def __init__(
+        self, spans: Spans, labels: Sequence[Label], frames: Frames, log: Log | None = None
+    ) -> None:
         self.spans, self._labels, self._frames = spans, labels, frames
         self.tree = spans.tree()
         # For a backward operator, the forward one, whose stack takes the place of its callers.
         self.causes: dict[int, tuple[Nest, int]] = {}
         self._frame_of = np.zeros(len(self.tree.parents), np.int64)
         self._entered: dict[int, int] = {}  # by a caller and a label, as one number
+        # A span's callers are those in the log, if Python has run since the span around it began.
+        self._log, self._entries = log, np.full(len(self.tree.parents), -1)
+        if log:
+            own = np.r_[log.entries_of(spans.start, spans.duration), -1]
+            self._entries = np.where(own > own[self.tree.parents], own, -1)
 
     def stacks_at(self, times: Integers) -> Integers:
         """Return the innermost frame at each time, or 0."""
         spans = self.tree.innermost_at(times)
         self._resolve(spans[run_starts(spans)].tolist())
-        return self._frame_of[spans]
+        stacks = self._frame_of[spans]
+        if self._log:
+            entries, places = np.unique(self._log.entries_at(times[spans < 0]), return_inverse=True)
+            stacks[spans < 0] = np.fromiter(map(self._log.frame_of, entries), np.int64)[places]
+        return stacks
 
     def _resolve(self, spans: list[int]) -> int:
         """Give these spans their frames, and return that of the last."""
@@ -125,6 +148,9 @@ class Nest:
                 span = parents[span]
             frame = frame_of[span]
             for span in reversed(unresolved):
+                entry = self._entries[span] if self._log else -1
+                if self._log and entry >= 0 and not self._frames.is_backward[frame]:
+                    frame = self._log.frame_of(entry)
                 if span in causes:
                     nest, forward = causes[span]
                     frame = self._frames.backward_of(nest._resolve([forward])) or frame

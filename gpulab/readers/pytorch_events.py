@@ -17,6 +17,7 @@ ARGUMENT_NAMES = {
     "graph": "graph id",
     "dimensions": "Input Dims",
     "types": "Input type",
+    "settings": "Concrete Inputs",
     "call_stack": "Call stack",
     "sequence": "Sequence number",
     "forward_thread": "Fwd thread id",
@@ -24,6 +25,11 @@ ARGUMENT_NAMES = {
     "device_id": "Device Id",
     "allocated": "Total Allocated",
     "reserved": "Total Reserved",
+    "address": "Addr",
+    "block_bytes": "Bytes",
+    "collective": "Collective name",
+    "elements_in": "In msg nelems",
+    "elements_out": "Out msg nelems",
 }
 ABSENT = Raw(b"null")
 LATEST_MICROSECOND, LONGEST_MICROSECONDS = 4e15, 1e13
@@ -42,6 +48,7 @@ class Arguments(Struct, rename=ARGUMENT_NAMES, gc=False, frozen=True):
     graph: Any = None
     dimensions: Raw = ABSENT
     types: Raw = ABSENT
+    settings: Raw = ABSENT
     call_stack: Any = ""
     sequence: Any = None
     forward_thread: Any = -1
@@ -49,6 +56,12 @@ class Arguments(Struct, rename=ARGUMENT_NAMES, gc=False, frozen=True):
     device_id: Any = None
     allocated: Any = None
     reserved: Any = None
+    address: Any = None
+    block_bytes: Any = None
+    collective: Any = None
+    elements_in: Any = None
+    elements_out: Any = None
+    dtype: Any = None
     name: Any = None
     labels: Any = None
     bytes: Any = None
@@ -76,6 +89,7 @@ class Device(Struct, rename="camel"):
 
 class Distributed(Struct):
     rank: int | None = None
+    world_size: int | None = None
 
 
 class Document(Struct, rename="camel"):

@@ -11,10 +11,12 @@ from gpulab.readers import cuda
 from gpulab.readers.cuda import ApiTotals, Integers, coded
 from gpulab.readers.nesting import ANNOTATION, OPERATOR, PYTHON, Frames, Nest, Spans, nullable
 from gpulab.readers.pytorch_backward import Numbered, link_backward
-from gpulab.readers.pytorch_events import Document
+from gpulab.readers.pytorch_events import Distributed, Document
+from gpulab.readers.pytorch_memory import allocations, has_died
+from gpulab.readers.pytorch_notes import LineLog, Notes
 from gpulab.readers.pytorch_rows import Rows
 from gpulab.readers.pytorch_samples import Sampler
-from gpulab.session.arrays import FOREVER, groups
+from gpulab.session.arrays import FOREVER, groups, only
 from gpulab.session.clock_checks import DAY_NS, SECOND_NS
 from gpulab.session.tables import Batch, TableWriter
 
@@ -22,12 +24,19 @@ FEWEST_EVENTS = 20
 
 
 class Process:
-    def __init__(self, number: int, rows: Rows, document: Document, tables: TableWriter) -> None:
+    def __init__(
+        self, number: int, rows: Rows, document: Document, notes: Notes, tables: TableWriter
+    ) -> None:
+        self._notes = notes
         self._number, self._rows, self._document, self._tables = number, rows, document, tables
         self._impossible, self._latest_end = 0, _latest_end(rows)
         self._kinds = np.array([label.kind for label in rows.labels], np.int8)
         self._names = coded(np.arange(len(rows.labels)), [label.name for label in rows.labels])
         self._inputs = coded(np.arange(len(rows.labels)), [label.inputs for label in rows.labels])
+        costs = [label.cost for label in rows.labels]
+        self._dtypes = coded(np.arange(len(costs)), [cost.dtype for cost in costs])
+        self._bytes = pa.array([cost.bytes for cost in costs], pa.int64())
+        self._flops = np.array([cost.flops or 0 for cost in costs], np.int64)
 
     def write(self, frames: Frames, totals: ApiTotals, most_samples: int) -> None:
         calls = self._calls(totals)
@@ -47,7 +56,36 @@ class Process:
             self._extend("samples", rows)
         for rows in sampler.events():
             self._extend("events", rows)
+        self._write_allocations(nests, frames)
+        self._write_collectives()
         self._describe(set(nests))
+
+    def _write_allocations(self, nests: dict[int, Nest], frames: Frames) -> None:
+        table, found = self._rows.take("blocks").drop_null(), self._notes.tensors or {}
+        events = {name: column.to_numpy() for name, column in _columns(table).items()}
+        events = only(events, (events["address"] | events["has_failed"]) != 0)
+        listed = found.get("at_end")
+        if found.get("at_failure") and has_died(events):
+            listed = found["at_failure"]
+        if listed:
+            listed["time_ns"] -= self._document.base_time_nanoseconds
+            known = {"process": self._number, "steps_taken": self._notes.steps_taken}
+            for allocator in listed["allocators"]:
+                self._tables.add("allocators", **known, **allocator)
+        if listed or len(events["bytes"]):
+            self._extend("allocations", allocations(events, nests, listed, frames))
+
+    def _write_collectives(self) -> None:
+        """Prefer the operators that describe them. A range gives only a gather's own part."""
+        table = self._rows.take("collectives")
+        is_described = table["is_described"].to_numpy() > 0
+        is_nccl = pc.starts_with(table["name"].cast(pa.string()), "nccl:").to_numpy()
+        table = table.filter(is_described | ~(is_nccl & is_described.any()))
+        ranks = (self._document.distributed_info or Distributed()).world_size
+        is_part = pc.match_substring_regex(table["name"].cast(pa.string()), "all_?gather")
+        is_part = pc.and_(is_part, pc.equal(table["is_described"], 0))
+        sizes = pc.multiply(table["bytes"], pc.if_else(is_part, pa.scalar(ranks, pa.int64()), 1))
+        self._extend("collectives", _columns(table) | {"bytes": sizes})
 
     def _nests(
         self, call_starts: dict[int, Integers], frames: Frames, sampler: Sampler
@@ -57,17 +95,22 @@ class Process:
         everything = Spans(
             *(table[name].to_numpy() for name in ("start_ns", "duration_ns", "label"))
         )
-        has_sources = any(label.kind == PYTHON or label.call_stack for label in labels)
+        lines = self._notes.lines
+        has_sources = lines or any(label.kind == PYTHON or label.call_stack for label in labels)
         autograd = ["sequence", "forward_thread"] if has_sources else []
         numbers = [table[name].fill_null(-1).to_numpy() for name in autograd]
         nests, numbered, none = {}, {}, np.zeros(0, np.int64)
-        places = dict.fromkeys(call_starts, none) | dict(groups(table["thread"].to_numpy()))
+        origin_ns = self._document.base_time_nanoseconds
+        logs = {lines["thread"]: LineLog(lines, origin_ns, frames)} if lines else {}
+        places = dict.fromkeys([*call_starts, *logs], none) | dict(
+            groups(table["thread"].to_numpy())
+        )
         for thread, indices in sorted(places.items()):
             order = indices[everything.only(indices).order()]
             spans = everything.only(order)
             self._write_spans(thread, spans)
             kept = self._stackable(spans)
-            nests[thread] = nest = Nest(spans.only(kept), labels, frames)
+            nests[thread] = nest = Nest(spans.only(kept), labels, frames, logs.get(thread))
             sampler.add(thread, spans, nest, call_starts.get(thread, none))
             if numbers:
                 numbered[thread] = Numbered(nest, *(column[order[kept]] for column in numbers))
@@ -128,13 +171,30 @@ class Process:
         details = {
             "self_ns": operators.tree().self_times(),
             "inputs": self._inputs.take(operators.label),
+            "dtype": self._dtypes.take(operators.label),
+            "bytes": self._bytes.take(operators.label),
+            "flops": nullable(self._flops_once(operators)),
         }
         self._extend("operators", columns(operators) | details)
+
+    def _flops_once(self, operators: Spans) -> Integers:
+        """Count the outer of two, unless it only called itself again, as it does under autocast."""
+        flops = self._flops[operators.label]
+        counted = np.flatnonzero(flops)
+        parents = operators.only(counted).tree().parents[:-1]
+        inner, outer = counted[parents >= 0], counted[parents[parents >= 0]]
+        names = [
+            self._names.take(operators.label[each]).cast(pa.string()) for each in (inner, outer)
+        ]
+        flops[np.where(np.asarray(pc.equal(*names)), outer, inner)] = 0
+        return np.asarray(flops)
 
     def _stackable(self, spans: Spans) -> np.ndarray:
         """Say which spans nest. An annotation crosses Python calls, so the two cannot mix."""
         kinds = self._kinds[spans.label]
-        return np.asarray((kinds != ANNOTATION) | ~(kinds == PYTHON).any())
+        return np.asarray(
+            (kinds != ANNOTATION) | (not (self._notes.lines or (kinds == PYTHON).any()))
+        )
 
     def _describe(self, threads: set[int]) -> None:
         distributed = self._document.distributed_info

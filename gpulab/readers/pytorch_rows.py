@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpulab.readers import cuda
+from gpulab.readers import cuda, pytorch_collectives
 from gpulab.readers.nesting import ANNOTATION, OPERATOR, PYTHON, Label
+from gpulab.readers.operator_costs import CONVOLUTIONS, cost_of
 from gpulab.readers.pytorch_events import ABSENT, Event, durations, starts
 from gpulab.session.tables import COLUMNS, LONG, SHAPE
 
@@ -27,6 +28,8 @@ FIELDS = {
     "calls": [*SPAN, "thread", "correlation", "api"],
     "overheads": [*SPAN, "thread", "name"],
     "memory": ["start_ns", "device", "allocated_bytes", "reserved_bytes"],
+    "blocks": ["start_ns", "thread", "device", "address", "bytes", "has_failed"],
+    "collectives": [*SPAN, "thread", "name", "bytes", "is_described"],
     "spans": [*SPAN, "thread", "label", "sequence", "forward_thread"],
 }
 SCHEMAS = {
@@ -62,13 +65,14 @@ class Rows:
             ("cuda_runtime", "cuda_driver", "runtime"): self._calls,
             ("cpu_op", "operator"): self._operators,
             ("",): self._operators_before_kineto,
-            ("user_annotation",): functools.partial(self._named_spans, ANNOTATION),
+            ("user_annotation",): self._annotations,
             ("python_function",): functools.partial(self._named_spans, PYTHON),
             ("overhead",): self._overheads,
             ("device",): lambda events: self.other_devices.update(e.args.name for e in events),
         }
         self._by_category = {name: add for names, add in adders.items() for name in names}
-        self._by_name = {"[memory]": self._memory, "thread_name": self._threads}
+        self._by_name = {"[memory]": self._memory, "thread_name": self._thread_names}
+        self._by_name["[outofmemory]"] = functools.partial(self._memory, has_failed=True)
         self._by_name |= dict.fromkeys(["process_name", "process_labels"], self._processes)
 
     def add(self, events: Iterable[Event]) -> None:
@@ -111,14 +115,26 @@ class Rows:
         if events := [event for event in events if cuda.is_profilers_own(event.name)]:
             self._append("overheads", *_thread_spans(events), [event.name for event in events])
 
-    def _memory(self, events: Events) -> None:
+    def _memory(self, events: Events, has_failed: bool = False) -> None:
         if events := [event for event in events if event.args.allocated is not None]:
-            args = [event.args for event in events]
+            args, times = [event.args for event in events], starts(events)
             devices = [-1 if a.device_type == CPU_MEMORY else a.device_id for a in args]
             amounts = [a.allocated for a in args], [a.reserved for a in args]
-            self._append("memory", starts(events), devices, *amounts)
+            self._append("memory", times, devices, *amounts)
+            blocks = [a.address or 0 for a in args], [a.block_bytes or 0 for a in args]
+            threads, failed = _threads(events), [int(has_failed)] * len(args)
+            self._append("blocks", times, threads, devices, *blocks, failed)
 
-    def _threads(self, events: Events) -> None:
+    def _annotations(self, events: Events) -> None:
+        self._named_spans(ANNOTATION, events)
+        self._collectives([e for e in events if e.name.startswith(pytorch_collectives.BACKENDS)])
+
+    def _collectives(self, events: Events) -> None:
+        if events:
+            names, sizes, flags = zip(*map(pytorch_collectives.described, events), strict=True)
+            self._append("collectives", *_thread_spans(events), names, sizes, [*map(int, flags)])
+
+    def _thread_names(self, events: Events) -> None:
         for event in events:
             name = str(event.args.name).strip()
             if not name.startswith(("stream ", "Device ")):
@@ -132,10 +148,18 @@ class Rows:
         keys = [
             event.name
             if (args := event.args).dimensions is ABSENT and not args.call_stack
-            else (event.name, bytes(args.dimensions), bytes(args.types), args.call_stack)
+            else (
+                event.name,
+                bytes(args.dimensions),
+                bytes(args.types),
+                args.call_stack,
+                bytes(args.settings) if event.name in CONVOLUTIONS else b"[]",
+            )
             for event in events
         ]
         self._spans(OPERATOR, events, keys)
+        described = (e for e in events if e.name == pytorch_collectives.DESCRIPTION)
+        self._collectives([event for event in described if event.args.collective])
         self.pid = _pid(events[0].pid)
 
     def _operators_before_kineto(self, events: Events) -> None:
@@ -171,8 +195,11 @@ def _work(events: Events) -> tuple[Any, ...]:
 
 
 def _thread_spans(events: Events) -> tuple[Any, ...]:
-    threads = np.fromiter(map(_thread, [event.tid for event in events]), np.int64)
-    return starts(events), durations(events), threads
+    return starts(events), durations(events), _threads(events)
+
+
+def _threads(events: Events) -> Any:
+    return np.fromiter(map(_thread, [event.tid for event in events]), np.int64)
 
 
 def _autograd(events: Events) -> list[Any]:
@@ -205,7 +232,12 @@ def _route(name: str) -> tuple[str, str | None]:
 
 
 def _label(
-    kind: int, name: str, dimensions: bytes = b"[]", types: bytes = b"[]", call_stack: Any = ""
+    kind: int,
+    name: str,
+    dimensions: bytes = b"[]",
+    types: bytes = b"[]",
+    call_stack: Any = "",
+    settings: bytes = b"[]",
 ) -> Label:
     if kind == PYTHON and (file := PYTHON_FILE.match(name)):
         name = file[0].translate(AS_PATH) + name[file.end() :]
@@ -213,16 +245,18 @@ def _label(
         return Label(kind, name)
     if name.startswith("ProfilerStep#"):  # in early releases
         return Label(ANNOTATION, name)
-    return Label(kind, name, _inputs(dimensions, types), str(call_stack or ""))
-
-
-def _inputs(dimensions: bytes, types: bytes) -> str | None:
-    """Describe an operator's inputs, as in "float[8, 512], Scalar"."""
-    shapes, names = (
-        json.loads(text.decode(errors="replace"), strict=False) for text in (dimensions, types)
+    shapes, names, values = (
+        json.loads(text.decode(errors="replace"), strict=False)
+        for text in (dimensions, types, settings)
     )
     if not isinstance(shapes, list) or not isinstance(names, list):
-        return None
+        return Label(kind, name, None, str(call_stack or ""))
+    cost = cost_of(name, shapes, names, values)
+    return Label(kind, name, _inputs(shapes, names), str(call_stack or ""), cost)
+
+
+def _inputs(shapes: list[Any], names: list[Any]) -> str | None:
+    """Describe an operator's inputs, as in "float[8, 512], Scalar"."""
     names += [""] * (len(shapes) - len(names))
     inputs = (f"{name}{shape or ''}" for name, shape in zip(names, shapes, strict=False))
     return ", ".join(filter(None, inputs))[:LONGEST_INPUTS] or None

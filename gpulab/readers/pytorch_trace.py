@@ -21,6 +21,7 @@ from gpulab.readers.json_slices import LimitError
 from gpulab.readers.nesting import Frames
 from gpulab.readers.opening import RECORD_LESS
 from gpulab.readers.pytorch_events import Distributed, Document
+from gpulab.readers.pytorch_notes import Notes, notes_beside
 from gpulab.readers.pytorch_process import Process
 from gpulab.readers.pytorch_rows import BEFORE_KINETO, Rows
 from gpulab.readers.sampling import MOST_SAMPLES
@@ -47,21 +48,24 @@ def read_pytorch(path: Path, tables: TableWriter) -> None:
     read_pytorch_ranks([path], tables)
 
 
-def read_pytorch_ranks(paths: Iterable[Path], tables: TableWriter) -> None:
-    read_pytorch_levels([list(paths)], tables)
+def read_pytorch_ranks(paths: Iterable[Path], tables: TableWriter, is_ours: bool = False) -> None:
+    read_pytorch_levels([list(paths)], tables, is_ours)
 
 
-def read_pytorch_levels(levels: list[list[Path]], tables: TableWriter) -> None:
+def read_pytorch_levels(
+    levels: list[list[Path]], tables: TableWriter, is_ours: bool = False
+) -> None:
     """Read a folder's levels down to the first that used a GPU, and each recording once.
 
-    Beside processes that used a GPU, the others are left out.
+    Beside processes that used a GPU, the others are left out. A trace of our own pass has notes.
     """
     frames, totals = Frames(tables), ApiTotals("cuda")
     written: list[Recording] = []
 
     def write(recording: Recording) -> None:
         with _refusing(recording.path):
-            process = Process(len(written), recording.rows, recording.document, tables)
+            notes = notes_beside(recording.path) if is_ours else Notes()
+            process = Process(len(written), recording.rows, recording.document, notes, tables)
             process.write(frames, totals, recording.most_samples)
             tables.check_rows()
         written.append(recording)

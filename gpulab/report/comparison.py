@@ -22,6 +22,8 @@ ROWS, MOST_DIFFERENCES = 5, 15
 COLOURS = {"faster": "green", "slower": "red", "same": "default", "unclear": "yellow"}
 SECTIONS = {
     "gpu": "GPU time",
+    "modules": "Modules",
+    "gpu_operators": "Operators",
     "kernels": "Kernels",
     "copies": "Copies",
     "lines": "Source lines",

@@ -15,12 +15,13 @@ from markupsafe import Markup, escape
 
 from gpulab.analysis.subjects import Link, line_link, subject
 from gpulab.report import links, wording
-from gpulab.units import format_bytes, format_share, format_time
+from gpulab.units import format_bytes, format_flops, format_share, format_time
 
 UNKNOWN = "\N{EN DASH}"
 FORMATS: dict[str, Any] = {
     "time": format_time,
     "bytes": format_bytes,
+    "flops": format_flops,
     "share": format_share,
     "percent": lambda percent: format_share(percent / 100),
     "count": "{:,.0f}".format,

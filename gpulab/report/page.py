@@ -11,9 +11,11 @@ from gpulab.analysis.measures import (
     measures_of,
     prefix,
 )
+from gpulab.analysis.model.memory import TITLES as MEMORY_TITLES
+from gpulab.analysis.model.operators import operator_times
 from gpulab.analysis.sources import Sources
 from gpulab.analysis.timeline import timeline
-from gpulab.report import budget_table, kernel_table, links, wording
+from gpulab.report import budget_table, kernel_table, links, model_charts, model_wording, wording
 from gpulab.report.document import render_page
 from gpulab.report.passes import outcomes
 from gpulab.report.repeat import command_to_repeat
@@ -25,6 +27,7 @@ from gpulab.session.tables import Row
 
 SCRIPTS = ["flame.js", "lanes.js", "painter.js", "timeline.js", "charts.js"]
 MOST_OWNERS = 1000
+FURTHER_FLAME_ROOM = 0.15
 
 
 def render(session: Session, summary: Summary) -> str:
@@ -43,7 +46,12 @@ def render(session: Session, summary: Summary) -> str:
     stacks = {key: flame.folded(session, measure) for key, measure in measures.items()}
     bases |= {key: bases.get(measure.name, Basis()) for key, measure in measures.items()}
     graphs = {
-        key: flame.graph(_means(stacks[key], bases[key]), unit=measure.unit, labels=labels)
+        key: flame.graph(
+            _means(stacks[key], bases[key]),
+            unit=measure.unit,
+            labels=labels,
+            room=1 if key == "flame" else FURTHER_FLAME_ROOM,
+        )
         for key, measure in measures.items()
     }
     telemetry = series.telemetry(session)
@@ -54,9 +62,11 @@ def render(session: Session, summary: Summary) -> str:
         "processes": _process_names(session),
         "back": links.to_sweep(session.folder),
         "roofline": kernel_table.roofline(counters),
+        "operator_roofline": model_charts.roofline(session, summary),
         "throughput": kernel_table.throughput(counters),
         "charts": {
             "steps": series.step_times(session),
+            "course": model_charts.memory_course(session),
             "allocator": series.allocator(session),
             "telemetry": telemetry["charts"] if telemetry else [],
         },
@@ -79,7 +89,12 @@ def render(session: Session, summary: Summary) -> str:
         verdict=verdict(summary),
         by_cause=budget_table.by_cause(summary),
         by_phase=budget_table.by_phase(summary),
-        figures=wording.figures(summary),
+        figures=model_wording.figures(summary),
+        modules=model_wording.modules(summary),
+        module_label=model_wording.module_label,
+        model_basis=_model_basis(session, summary),
+        memory_note=summary["memory"] and model_wording.memory_note(summary["memory"]),
+        memory_titles=MEMORY_TITLES,
         cautions=wording.cautions(summary),
         passes=outcomes(session.manifest),
         unsafe_files=wording.unsafe_files(summary),
@@ -113,6 +128,13 @@ def _bases(session: Session, on_host: dict[str, totals.Totals | None]) -> dict[s
             is_tools = session.pass_with("api_totals", f"library = '{key}'")
             bases[key] = Basis() if is_tools else basis.of_host(session, "calls")
     return bases | {OPERATOR_TIME.name: bases.get("operators", Basis())}
+
+
+def _model_basis(session: Session, summary: Summary) -> str:
+    if not (times := operator_times(session)):
+        return ""
+    said = wording.on_gpu(times.basis, wording.scope(summary))
+    return said if times.session is session else f"{said[:-1]} in the {times.session.profile} pass."
 
 
 def _means(stacks: flame.Folded, over: Basis) -> flame.Folded:

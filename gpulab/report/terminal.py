@@ -1,5 +1,6 @@
 """The short summary that a task prints."""
 
+import re
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from pathlib import Path
@@ -11,17 +12,21 @@ from rich.table import Table
 from rich.text import Text
 
 from gpulab.analysis.basis import Basis
+from gpulab.analysis.model.modules import own_times
+from gpulab.analysis.model.operators import NO_OPERATOR
 from gpulab.analysis.sources import place
 from gpulab.progress import new_console, plain
-from gpulab.report import budget_table, wording
+from gpulab.report import budget_table, model_wording, wording
 from gpulab.report.document import FORMATS
-from gpulab.report.verdict import verdict
+from gpulab.report.verdict import OF_MEMORY, verdict
 from gpulab.session.folder import REPORT
-from gpulab.session.summary_format import Place, Summary
+from gpulab.session.summary_format import ModuleTime, OperatorTime, Place, Summary
+from gpulab.session.tables import Row
 from gpulab.units import format_bytes, format_share, format_time
 
 ROWS = 5
 EXPLAINED = 3
+MOST_PARTS = 6  # of a module's path
 SMALLEST_SHARE = 0.005
 
 
@@ -34,32 +39,25 @@ def print_summary(summary: Summary) -> None:
     console.print(Text.assemble((headline, "bold"), f" {detail}\n"))
 
     grid = Table.grid(padding=(0, 2))
-    for figure in wording.figures(summary):
+    for figure in model_wording.figures(summary):
         grid.add_row(figure.label, Text(figure.value, "bold"), Text(figure.note, "dim"))
     console.print(grid)
     _print_notes(console, wording.cautions(summary))
-    _print_budget(console, summary)
-
-    operators = summary["operators"]["top"] if summary["operators"] else []
-    basis = wording.basis_of(summary)
-    per = wording.per(basis, "rank" if operators else "GPU")
-    kernels = summary["top_kernels"]
-    _print_ranking(console, f"kernels {per}", basis, kernels, itemgetter("short_name"))
-    _print_ranking(console, f"source lines {per}", basis, summary["top_lines"], _brief)
-    _print_ranking(console, f"CPU operators {per}", basis, operators, itemgetter("name"))
-    for each in summary.get("measures", ()):
-        title = f"lines by {each['title'].lower()}, in all"
-        _print_ranking(console, title, Basis(), each["top_lines"], _brief)
+    if not wording.has_run_out(summary):
+        _print_budget(console, summary)
+        _print_times(console, summary)
+    _print_memory(console, summary)
 
     if summary["findings"]:
         console.print("\nFindings", style="bold")
     for rank, finding in enumerate(summary["findings"]):
         saved_ns = finding["most_saved_ns"]
         saved = f", at most {format_time(saved_ns)}" if saved_ns else ""
-        if "most_saved_bytes" in finding:
+        if "most_saved_bytes" in finding and finding["id"] not in OF_MEMORY:
             saved += f", at most {format_bytes(finding['most_saved_bytes'])}"
         console.print(plain(f"- {finding['title']} ({finding['id']}{saved})"))
-        if 0 < rank < EXPLAINED:  # the verdict has explained the first
+        is_told = headline == f"{finding['title']}."
+        if not is_told and (0 < rank < EXPLAINED or finding["id"] in OF_MEMORY):
             where = f"At {place(finding['source'])}. " if finding["source"] else ""
             advice = Text(plain(where + finding["advice"]), "dim")
             console.print(Padding(advice, (0, 0, 0, 2), expand=False))
@@ -70,6 +68,52 @@ def print_summary(summary: Summary) -> None:
     ]
     _print_notes(console, [*problems, *filter(None, [wording.unsafe_files(summary)])])
     console.print(f"\nReport: {Path(summary['session']) / REPORT}", soft_wrap=True)
+
+
+def _print_times(console: Console, summary: Summary) -> None:
+    operators = summary["operators"]["top"] if summary["operators"] else []
+    basis = wording.basis_of(summary)
+    per = wording.per(basis, "rank" if operators else "GPU")
+    on_gpu = [row | {"total_ns": row["gpu_ns"]} for row in summary["gpu_by_operator"]]
+    on_gpu = [row for row in on_gpu if row["gpu_ns"] and row["name"] != NO_OPERATOR]
+    _print_ranking(console, f"operators {per}", basis, on_gpu, _with_shapes)
+    kernels = summary["top_kernels"]
+    _print_ranking(console, f"kernels {per}", basis, kernels, itemgetter("short_name"))
+    _print_ranking(console, f"source lines {per}", basis, summary["top_lines"], _brief)
+    _print_ranking(console, f"CPU operators {per}", basis, operators, itemgetter("name"))
+    modules = _innermost(model_wording.modules(summary))
+    _print_ranking(console, f"modules {per}", basis, modules, itemgetter("name"), "layers")
+    for each in summary.get("measures", ()):
+        title = f"lines by {each['title'].lower()}, in all"
+        _print_ranking(console, title, Basis(), each["top_lines"], _brief)
+
+
+def _with_shapes(row: OperatorTime) -> str:
+    shapes = " ".join(re.findall(r"\[[\d, ]+\]", row["shapes"] or "")).replace(", ", ",")
+    return " ".join(filter(None, [row["name"].removeprefix("aten::"), row["dtype"], shapes]))
+
+
+def _innermost(tree: list[ModuleTime]) -> list[Row]:
+    """Rank modules by their own time, without that of those that they call."""
+    ranked = sorted(own_times(tree), key=lambda pair: -pair[1])
+    whole, rows = sum(ns for _, ns in ranked), []
+    for module, ns in ranked:
+        name = ".".join(module["name"].split(".")[-MOST_PARTS:])
+        name += "" if name.endswith(module["kind"]) else f" ({module['kind']})"
+        rows.append(
+            {"name": name, "total_ns": ns, "share": ns / whole, "layers": module["instances"]}
+        )
+    return rows
+
+
+def _print_memory(console: Console, summary: Summary) -> None:
+    if not (memory := summary["memory"]):
+        return
+    if memory["has_run_out"]:
+        lines = [line for line in memory["by_line"] if line["file"]]
+        _print_ranking(console, "lines by the memory that they held", Basis(), lines, _brief)
+    else:
+        console.print(f"\nAt the peak of memory: {model_wording.categories(memory)}")
 
 
 def _print_budget(console: Console, summary: Summary) -> None:
@@ -106,11 +150,16 @@ def _print_notes(console: Console, notes: Sequence[str]) -> None:
 
 
 def _print_ranking(
-    console: Console, title: str, basis: Basis, rows: Sequence[Any], name: Callable[[Any], str]
+    console: Console,
+    title: str,
+    basis: Basis,
+    rows: Sequence[Any],
+    name: Callable[[Any], str],
+    counted: str = "count",
 ) -> None:
     table, room = Table(box=None, pad_edge=False), max(20, console.width - 28)
     table.add_column(f"Top {title}", no_wrap=True, overflow="ellipsis", max_width=room)
-    for heading in ("share", "bytes" if rows and "total_bytes" in rows[0] else "time", "count"):
+    for heading in ("share", "bytes" if rows and "total_bytes" in rows[0] else "time", counted):
         table.add_column(heading, justify="right", no_wrap=True)
     for row in rows[:ROWS]:
         amount = (
@@ -118,7 +167,7 @@ def _print_ranking(
             if "total_bytes" in row
             else format_time(basis.mean(row["total_ns"]))
         )
-        count = FORMATS["number"](basis.mean(row["count"]))
+        count = FORMATS["number"](basis.mean(row[counted]) if counted == "count" else row[counted])
         table.add_row(Text(plain(name(row))), format_share(row["share"]), amount, count)
     if rows:
         console.print()

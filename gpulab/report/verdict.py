@@ -7,13 +7,14 @@ from typing import NamedTuple
 from gpulab.analysis import causes
 from gpulab.analysis.sources import own_line, place
 from gpulab.analysis.steps import overfills_step
-from gpulab.report.wording import is_incomplete, period
+from gpulab.report.wording import has_run_out, is_incomplete, period
 from gpulab.session.summary_format import Operators, Place, RankedFinding, Steps, Summary
 from gpulab.units import format_share, format_time
 
 LONGEST_NAME = 60
 MOSTLY_BUSY = 0.7
 MINOR = 0.1
+OF_MEMORY = ("out-of-memory", "memory-leak")
 LONGEST_GAP = "Start with the longest gap in the timeline."
 IDLE_HINTS = {
     "whole-process": "Start-up counts as idle time: mark steps with ranges named `step`.",
@@ -28,6 +29,9 @@ class Verdict(NamedTuple):
 
 def verdict(summary: Summary) -> Verdict:
     finding = next((one for one in summary["findings"] if one["most_saved_ns"]), None)
+    of_memory = next((one for one in summary["findings"] if one["id"] in OF_MEMORY), None)
+    if of_memory and (has_run_out(summary) or not finding):
+        return Verdict(f"{of_memory['title']}.", f"{of_memory['evidence']} {of_memory['advice']}")
     if not summary["top_kernels"]:
         return _of_finding(summary, finding) if finding else _without_gpu(summary)
     if is_incomplete(summary) or overfills_step(summary["steps"]):

@@ -25,7 +25,13 @@ class Figure(NamedTuple):
     note: str
 
 
+def has_run_out(summary: Summary) -> bool:
+    return bool(summary["memory"] and summary["memory"]["has_run_out"])
+
+
 def subtitle(summary: Summary) -> str:
+    if has_run_out(summary):
+        return "The program did not finish, so this report is about its memory and not its speed"
     if summary["kind"] == "gpu":
         names = Counter(device["name"] or "GPU" for device in summary["devices"])
         listed = (name if count == 1 else f"{count} x {name}" for name, count in names.items())

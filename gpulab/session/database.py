@@ -29,10 +29,14 @@ PASS_NAME = re.compile(r"(?!(main|temp|system|memory)$)[a-z]+[0-9]*")  # it beco
 class Database:
     """A session's manifest, summary and tables. It is quick to open, but lacks Session's views."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], only: str | None = None) -> None:
+        """Open all its passes, or `only` one, as if the others had not run."""
         self.folder = Path(folder).expanduser().absolute()
         self.manifest = Manifest.load(self.folder)
-        names = filter(PASS_NAME.fullmatch, dict.fromkeys([*SOURCES, *self.manifest.passes]))
+        names = filter(
+            PASS_NAME.fullmatch,
+            [only] if only else dict.fromkeys([*SOURCES, *self.manifest.passes]),
+        )
         self.passes = best_first([name for name in names if (self.folder / name / TABLES).is_dir()])
         self.profile = next(iter(self.passes), "main")
         self.baselines = self.with_role(Role.TIMING)
@@ -57,7 +61,7 @@ class Database:
 
     def pass_for(self, table: str) -> str:
         """Name the pass whose table is the main one: an extra pass's, or else the profile."""
-        extras = [name for name in self.with_role(Role.EXTRA) if table in source_of(name).tables]
+        extras = [name for name in self.passes if source_of(name).adds(table)]
         # Only the profile's own rows have the clock of its kernels.
         is_own = self.is_stored(table, self.profile) and self.is_stored("kernels", self.profile)
         return extras[0] if extras and not is_own else self.profile

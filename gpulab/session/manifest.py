@@ -19,6 +19,7 @@ from gpulab.session.options import OF_ONE_RUN, RECORDED, Option, Options
 
 FILE = "manifest.json"
 FORMAT_VERSION = 1
+OUT_OF_MEMORY = "out of memory"  # the state of a pass whose program died of that
 
 
 class Gpu(BaseModel):
@@ -104,6 +105,8 @@ class Workload(Options):
     steps: Annotated[int | None, Option("steps", None)] = None
     duration_seconds: Annotated[int | None, Option("duration", None, text=SECONDS)] = None
     warmup: Annotated[int | None, Option("warmup", None)] = None
+    samples_per_step: Annotated[int | None, Option("samples-per-step", None)] = None
+    tokens_per_step: Annotated[int | None, Option("tokens-per-step", None)] = None
     file: Annotated[str | None, RECORDED] = None
     step_range: Annotated[str | None, Option("step", None)] = None  # these two are of a file
     window: Annotated[str | None, Option("window", None)] = None
@@ -199,6 +202,10 @@ class Manifest(BaseModel):
     tools: dict[str, str] = {}  # the versions of CUDA (the driver's), nsys and ncu
     slice: str | None = None  # the MIG profile, if the workload ran on one
     unsafe_to_share: list[str] = []  # in older sessions, the files that may hold secrets
+
+    @property
+    def has_run_out_of_memory(self) -> bool:
+        return any(ran.state == OUT_OF_MEMORY for ran in self.passes.values())
 
     def save(self, folder: Path) -> None:
         write_json(folder / FILE, self.model_dump(mode="json"))

@@ -19,6 +19,10 @@ class Source(NamedTuple):
     # The tables that it is run for. Any pass may also fill those that go with them, such as frames.
     tables: tuple[str, ...] = ()
     is_our_tracer: bool = False  # whose clock is the time of day, as that of the telemetry is
+    extra_tables: tuple[str, ...] = ()  # what it adds to a profile that another pass gives
+
+    def adds(self, table: str) -> bool:
+        return table in (self.tables if self.role is Role.EXTRA else self.extra_tables)
 
 
 # Of two with one role, the earlier is preferred. A name is lower-case letters: SQL takes it too.
@@ -26,7 +30,12 @@ SOURCES = {
     "baseline": Source(Role.TIMING, is_our_tracer=True),
     "trace": Source(Role.PROFILE, "gpulab's tracer", ("kernels",), is_our_tracer=True),
     "nsys": Source(Role.PROFILE, "Nsight Systems", ("kernels", "api_totals")),
-    "torch": Source(Role.PROFILE, "torch.profiler", ("kernels", "operators", "memory")),
+    "torch": Source(
+        Role.PROFILE,
+        "torch.profiler",
+        ("kernels", "operators", "memory"),
+        extra_tables=("allocations",),
+    ),
     "sample": Source(Role.EXTRA, "gpulab's sampler", ("samples", "events"), is_our_tracer=True),
     "ncu": Source(Role.COUNTERS, "Nsight Compute", ("kernels", "counters", "rules")),
 }

@@ -68,9 +68,10 @@ class Session(Database):
         folder: str | os.PathLike[str],
         with_periods: bool = True,
         checked: Checked | None = None,
+        only: str | None = None,
     ) -> None:
         """Open a session. `checked` is taken over from an earlier opening, which it spoils."""
-        super().__init__(folder)
+        super().__init__(folder, only)
         chosen = self.query("FROM step_marks LIMIT 1") if self.is_stored("step_marks") else []
         # Where the steps are not the file's own marks, what they are instead.
         self.steps_taken_from: str | None = chosen[0]["source"] if chosen else None

@@ -45,8 +45,80 @@ class PhaseCost(TypedDict):
     ns: int
 
 
+class ModuleTime(TypedDict):
+    name: str
+    kind: str  # its class
+    depth: int
+    instances: int
+    forward_ns: int
+    backward_ns: int
+
+
 class Operators(Total):
     top: list[Hotspot]
+    by_module: NotRequired[list[ModuleTime]]
+
+
+class OperatorTime(TypedDict):
+    name: str
+    shapes: str | None
+    dtype: str | None
+    count: int
+    gpu_ns: int  # of its kernels
+    copy_ns: int  # of its copies and memsets
+    share: float
+    flops: int | None
+    bytes: int | None
+    flops_per_second: float | None
+    flops_of_peak: float | None
+    bytes_per_second: float | None
+    bytes_of_peak: float | None
+    kernels: list[str]
+    source: Place | None
+
+
+class Flops(TypedDict):
+    per_step: int
+    mfu: float | None
+    coverage: float
+    is_whole: bool  # or else much matrix work has no count
+    dtype: str
+
+
+class Throughput(TypedDict):
+    samples_per_step: float | None
+    tokens_per_step: float | None
+    samples_per_second: float | None
+    tokens_per_second: float | None
+    read_from: str
+
+
+class Collective(TypedDict):
+    kind: str
+    count: float
+    ns: int
+    exposed_ns: int | None
+    bytes: int | None
+    bytes_per_second: float | None
+
+
+MemoryUse = TypedDict(
+    "MemoryUse",
+    {
+        "pass": str,
+        "process": int,
+        "device": int | None,
+        "peak_bytes": int,
+        "reserved_bytes": int | None,
+        "limit_bytes": int | None,
+        "has_run_out": bool,
+        "by_category": dict[str, int],
+        "by_line": list[Line],
+        "batch": int | None,
+        "largest_batch_factor": float | None,
+        "largest_batch": int | None,
+    },
+)
 
 
 class Measured(TypedDict):
@@ -134,6 +206,12 @@ class Summary(TypedDict):
     load: Row | None  # the columns of the table `load`, and `timed_by`
     top_kernels: list[Hotspot]
     top_lines: list[Line]
+    gpu_by_operator: list[OperatorTime]
+    gpu_by_module: list[ModuleTime]
+    flops: Flops | None
+    throughput: Throughput | None
+    memory: MemoryUse | None
+    collectives: list[Collective]
     operators: Operators | None
     counters: Counters | None
     tracing: Tracing

@@ -60,7 +60,18 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "is_found": FLAG,
         "time_ns": LONG,
     },
-    "operators": {**_SPAN, "thread": LONG, "self_ns": LONG, "name": TEXT, "inputs": TEXT},
+    "operators": {
+        **_SPAN,
+        "thread": LONG,
+        "self_ns": LONG,
+        "name": TEXT,
+        "inputs": TEXT,
+        "dtype": TEXT,
+        "flops": LONG,
+        "bytes": LONG,
+    },
+    "collectives": {**_SPAN, "thread": LONG, "name": TEXT, "bytes": LONG},
+    "batches": {"pid": LONG, "samples": REAL, "tokens": REAL, "each_call": LONG, "read_from": TEXT},
     "samples": {**_SPAN, "thread": LONG, "state": TEXT, "holds_gil": FLAG, "stack": INT},
     "events": {**_SPAN, "thread": LONG, "kind": TEXT, "detail": TEXT, "stack": INT},
     "frames": {"frame": INT, "caller": INT, "file": TEXT, "function": TEXT, "line": INT},
@@ -98,6 +109,21 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "allocated_bytes": LONG,
         "reserved_bytes": LONG,
     },
+    "allocations": {
+        **_SPAN,
+        "thread": LONG,
+        "device": INT,
+        "bytes": LONG,
+        "stack": INT,
+        "freed_by": INT,
+        "is_older": FLAG,
+        "kind": TEXT,
+    },
+    "allocators": {
+        "process": INT,
+        "device": INT,
+        **dict.fromkeys(["limit_bytes", "first_bytes", "steps_taken"], LONG),
+    },
     "counters": {"process": INT, "correlation": LONG, **dict.fromkeys(COUNTERS, REAL)},
     "rules": {
         "process": INT,
@@ -133,6 +159,8 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
 }
 # A frame with this function and no file follows the forward stack that caused a backward one.
 BACKWARD = "(backward)"
+# The kind of the allocation that a program died of.
+FAILED = "failed"
 SCHEMAS = {name: pa.schema(columns) for name, columns in COLUMNS.items()}
 RISING = ("start_ns", "correlation")
 

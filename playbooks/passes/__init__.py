@@ -15,9 +15,9 @@ PASSES = {
     "baseline": BASELINE,
     "trace": TRACE,
     "sample": SAMPLE,
+    "torch": TORCH,
     "nsys": NSYS,
     "ncu": NCU,
-    "torch": TORCH,
 }
 
 

@@ -18,7 +18,6 @@ from gpulab.session.manifest import Manifest, Plan
 from gpulab.session.tables import Row, TableWriter
 from playbooks.staging.program import Program
 
-PROBED = "probes-*.json"  # what the probes found in each process of a user's program
 OF_JAX = ("gradient steps", "jit calls")
 # How much longer than under our tracer a program may take to do as much under Nsight Systems.
 SLOWER, EXTRA_SECONDS = 1.5, 5
@@ -54,14 +53,14 @@ class Context:
         return (Path(self.plan.folder) / name / TABLES).is_dir()
 
     @property
+    def steps_taken(self) -> list[Row]:
+        """Those that the hook saw in one process, warm-up included, in the pass that had most."""
+        files = sorted(Path(self.plan.folder).glob(f"*/{FOUND_STEPS}"))
+        return max(map(found_steps, files), key=lambda s: (len(_measured(s)), len(s)), default=[])
+
+    @property
     def found_steps(self) -> list[Row]:
-        """Those that the hook has measured in one process, in the pass that had most."""
-        files = Path(self.plan.folder).glob(f"*/{FOUND_STEPS}")
-        each = (
-            [s for s in found_steps(path) if s["name"] == step_names.FOUND_STEP]
-            for path in sorted(files)
-        )
-        return max(each, key=len, default=[])
+        return _measured(self.steps_taken)
 
     @property
     def step_source(self) -> str | None:
@@ -90,6 +89,7 @@ class PassKind:
     uses_sampler: bool = False
     needs_gpu: bool = False
     is_extra: bool = False  # the report can do without it
+    is_short: bool = False  # so that the first report can wait for it
     partial_results: str | None = None  # a pattern for files that are of use after a failure
     spent_file: str | None = None  # one to delete once it is read
     advice: Mapping[str, str] = field(default_factory=dict)  # for a log that holds this text
@@ -98,11 +98,16 @@ class PassKind:
 
 
 def workload_run(
-    context: Context, folder: str, most_steps: int | None = None, marks_steps: bool = True
+    context: Context,
+    folder: str,
+    most_steps: int | None = None,
+    marks_steps: bool = True,
+    warmup: int | None = None,
 ) -> Run:
     """Plan a run that warms the workload up, measures it with the pass's probes, and ends it."""
     workload, program, probes = context.manifest.workload, context.program, context.probes
     steps, duration = workload.steps, workload.duration_seconds
+    warmup = workload.warmup if warmup is None else warmup
     if most_steps:
         steps = min(steps or most_steps, most_steps)
 
@@ -110,7 +115,7 @@ def workload_run(
         flags = ["--result", f"{folder}/{RESULT}"]
         if steps or duration:
             flags += ["--steps", str(steps)] if steps else ["--duration", str(duration)]
-        flags += [] if workload.warmup is None else ["--warmup", str(workload.warmup)]
+        flags += [] if warmup is None else ["--warmup", str(warmup)]
         return {"argv": [*program.argv, *flags, *(f"--probe={name}" for name in probes)], "env": {}}
 
     if workload.ready:
@@ -119,7 +124,7 @@ def workload_run(
     hook = {
         "folder": folder,
         "control": f"{folder}/{CONTROL}",
-        "warmup": workload.warmup,
+        "warmup": warmup,
         "steps": steps,
         "duration_seconds": None if steps else duration,
         "source": context.step_source,
@@ -130,6 +135,10 @@ def workload_run(
     }
     env = {"GPULAB_HOOK": json.dumps(hook)}
     return {"argv": program.argv, "env": env, "steps_or_seconds": duration}
+
+
+def _measured(steps: list[Row]) -> list[Row]:
+    return [step for step in steps if step["name"] == step_names.FOUND_STEP]
 
 
 def hook_files() -> dict[str, str]:

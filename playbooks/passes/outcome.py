@@ -7,7 +7,7 @@ from pathlib import Path
 from gpulab.errors import DiskFull, GpulabError, last_lines
 from gpulab.remote.runner.control import DISK_FULL, LOG
 from gpulab.session.database import Database
-from gpulab.session.manifest import Manifest, Pass
+from gpulab.session.manifest import OUT_OF_MEMORY, Manifest, Pass
 from gpulab.session.roles import is_untraced, source_of
 from playbooks.passes import kind_of
 from playbooks.passes.kind import NO_KERNELS
@@ -19,6 +19,8 @@ from playbooks.targets.prepare import GET_HEADERS
 OUT_OF_GPU_MEMORY = (
     "CUDA out of memory|NVML_SUCCESS == r INTERNAL ASSERT|No available memory for the cache blocks"
 )
+OUT_OF_HOST_MEMORY = r"DefaultCPUAllocator: (can't allocate|not enough) memory"
+EXPLAINS_MEMORY = "torch"  # the pass
 CAPTURED = {"kernels": "GPU work", "operators": "operator", "samples": "Python stack"}
 
 
@@ -30,9 +32,16 @@ class FailedUnderProfiler(GpulabError):
     """The program failed in this pass, though it ran well in the baseline."""
 
 
+class OutOfMemory(GpulabError):
+    """The program died of it, and not only under a profiler."""
+
+
 def require_success(name: str, manifest: Manifest, folder: Path) -> None:
     outcome = manifest.passes[name]
     if outcome.exit_code == 0:
+        return
+    if manifest.has_run_out_of_memory and name == EXPLAINS_MEMORY and outcome.state == "exited":
+        outcome.problem = "It ran the program again, until its memory ran out."
         return
     if outcome.state == DISK_FULL:
         raise DiskFull(str(outcome.problem), str(outcome.advice))
@@ -62,6 +71,10 @@ def require_success(name: str, manifest: Manifest, folder: Path) -> None:
     next_step = "\n".join(filter(None, [advice, f"Its output is in {folder / LOG}"]))
     if is_the_profilers:
         raise FailedUnderProfiler(cause, next_step, first_error(folder / LOG))
+    is_memory = re.search(f"{OUT_OF_GPU_MEMORY}|{OUT_OF_HOST_MEMORY}", log)
+    if is_memory and has_crashed and not kind.is_extra:
+        outcome.state = OUT_OF_MEMORY
+        raise OutOfMemory(cause, next_step, first_error(folder / LOG))
     raise GpulabError(cause, next_step, first_error(folder / LOG))
 
 

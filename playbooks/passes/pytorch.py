@@ -1,33 +1,70 @@
-"""The torch pass: torch.profiler's operators, shapes and memory."""
+"""The torch pass: operators, shapes, modules and memory, from torch.profiler and our probes."""
 
+import statistics
+from dataclasses import replace
 from pathlib import Path
 
+from gpulab.analysis.steps import step_figures
 from gpulab.readers.pytorch_trace import read_pytorch_ranks
-from gpulab.remote.runner.job_types import Job
+from gpulab.remote.runner.job_types import Job, Run
+from gpulab.session.session import Session
 from gpulab.session.tables import TableWriter
 from playbooks.passes.kind import Context, PassKind, workload_run
 
 # It writes tens of megabytes for each step.
-MOST_STEPS = 3
+MOST_STEPS, MOST_KERNELS = 3, 25_000
+MOST_LATER, LONGEST_WAIT_NS = 100, 2e9
 NO_STEPS_IN_A_SERVER = "torch.profiler follows steps, and a server has none"
 NO_STEPS = """It covers the steps of a PyTorch program: docs/steps.md says how they are found.
 A program that ends within its warm-up needs a smaller --warmup."""
 
 
 def _job(context: Context, folder: str) -> Job:
-    steps = min(MOST_STEPS, len(context.found_steps) or MOST_STEPS)
-    return {"runs": [workload_run(context, folder, steps)]}
+    plan = _until_it_dies if context.manifest.has_run_out_of_memory else _a_few_steps
+    run = plan(context, folder)
+    if not (context.manifest.host and context.manifest.host.gpus):
+        run["env"]["GPULAB_NO_GPU"] = "1"
+    return {"runs": [run]}
+
+
+def _a_few_steps(context: Context, folder: str) -> Run:
+    """Record late steps, by which a buffer that only fills up has stopped looking like a leak."""
+    found = context.found_steps
+    steps = min(MOST_STEPS, len(found) or MOST_STEPS, _affordable_steps(context))
+    if not found:
+        return workload_run(context, folder, steps)
+    step_ns = max(1, statistics.fmean(step["duration_ns"] for step in found))
+    later = min(len(found) - steps, MOST_LATER, int(LONGEST_WAIT_NS / step_ns))
+    warmup = len(context.steps_taken) - len(found) + later
+    return workload_run(context, folder, steps, warmup=warmup if later else None)
+
+
+def _until_it_dies(context: Context, folder: str) -> Run:
+    taken = len(context.steps_taken)
+    if taken <= MOST_STEPS:
+        return workload_run(replace(context, probes=["from_start"]), folder)
+    workload = context.manifest.workload.model_copy(update={"steps": 2 * MOST_STEPS + 1})
+    manifest = context.manifest.model_copy(update={"workload": workload})
+    return workload_run(replace(context, manifest=manifest), folder, warmup=taken - MOST_STEPS)
+
+
+def _affordable_steps(context: Context) -> int:
+    if not context.has("trace"):
+        return MOST_STEPS
+    kernels = step_figures(Session(context.plan.folder, only="trace"))["kernels"] or 1
+    return max(1, MOST_KERNELS // kernels)
 
 
 def _read(folder: Path, tables: TableWriter) -> None:
     if traces := sorted(folder.glob("torch-trace*.json.gz")):
-        read_pytorch_ranks(traces, tables)
+        read_pytorch_ranks(traces, tables, is_ours=True)
 
 
 def _obstacle(context: Context) -> str | None:
     if context.manifest.workload.ready:
         return NO_STEPS_IN_A_SERVER
-    if context.has("baseline") and not context.can_start_profilers:
+    has_looked = context.has("baseline") or context.has("trace")
+    if has_looked and not context.can_start_profilers:
         return "no steps of a PyTorch program were found"
     return None
 
@@ -35,10 +72,11 @@ def _obstacle(context: Context) -> str | None:
 TORCH = PassKind(
     _job,
     _read,
-    probes=["torch_profiler"],
+    probes=["live_tensors", "torch_profiler"],
     obstacle=_obstacle,
-    usual_on=["cpu"],
+    usual_on=["gpu", "cpu"],
     not_for_servers=NO_STEPS_IN_A_SERVER,
     is_extra=True,
+    is_short=True,
     if_empty={"": NO_STEPS},
 )

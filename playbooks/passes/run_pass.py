@@ -66,7 +66,8 @@ def run_pass(run: Run, name: str, context: Context) -> None:
             outcome.require_success(name, run.manifest, run.here(name))
     try:
         read_pass(run, name)
-        outcome.require_work(name, Path(run.plan.folder), on_gpu=bool(run.target.facts.gpus))
+        if not run.manifest.has_run_out_of_memory:
+            outcome.require_work(name, Path(run.plan.folder), on_gpu=bool(run.target.facts.gpus))
     except GpulabError as error:
         argv = run.manifest.passes[name].argv  # with no exit code, --resume repeats it
         run.manifest.passes[name] = Pass(state="empty", problem=error.cause, argv=argv)
@@ -75,7 +76,7 @@ def run_pass(run: Run, name: str, context: Context) -> None:
     if runs_now:
         folder, workload = Path(run.plan.folder), run.manifest.workload
         source_lines.keep(run.target.agent, folder, name, workload, context.program)
-    if problem := run.manifest.passes[name].problem:
+    if (problem := run.manifest.passes[name].problem) and run.is_fetched(name):
         warn(f"The {name} pass: {problem}")
 
 

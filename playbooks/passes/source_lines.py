@@ -27,6 +27,7 @@ SELECT stack, sum(duration_ns)::BIGINT AS ns FROM (
     SELECT stack, duration_ns FROM {0}.calls UNION ALL SELECT stack, duration_ns FROM {0}.kernels
     UNION ALL SELECT stack, duration_ns FROM {0}.samples
     UNION ALL SELECT stack, greatest(duration_ns, 1e9) FROM {0}.events
+    UNION ALL SELECT stack, bytes FROM {0}.allocations
 ) GROUP BY stack ORDER BY stack
 """
 

@@ -58,7 +58,11 @@ def _nothing_to_sample(context: Context) -> str | None:
 
 
 BASELINE = PassKind(
-    _baseline, read_pass, probes=["peak_memory"], usual_on=["gpu", "cpu"], uses_tracer=True
+    _baseline,
+    read_pass,
+    probes=["peak_memory", "batches"],
+    usual_on=["gpu", "cpu"],
+    uses_tracer=True,
 )
 TRACE = PassKind(
     _trace,

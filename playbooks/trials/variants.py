@@ -15,13 +15,12 @@ from gpulab.comparison.judgement import START_UP_JITTER_NS
 from gpulab.comparison.statistics import Process
 from gpulab.comparison.timings import LOAD, PROCESS, REQUEST, STEP, Timings, pooled, timings
 from gpulab.errors import GpulabError
-from gpulab.readers.hook_files import RESULT
+from gpulab.readers.hook_files import PROBED, RESULT
 from gpulab.remote.runner.control import LOG
 from gpulab.session.manifest import Plan, Workload
 from gpulab.session.session import open_session
 from gpulab.session.step_clocks import clocks
 from gpulab.session.tables import Row
-from playbooks.passes.kind import PROBED
 from playbooks.passes.outcome import OUT_OF_GPU_MEMORY, NothingCaptured
 from playbooks.profile import profile
 from playbooks.staging import builtin

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
 Stack = list[tuple[str, str, int]]  # file, function and line, outermost first
 NOT_THE_USERS = ("site-packages", "dist-packages", os.sep + "gpulab_hook" + os.sep)
@@ -21,8 +21,11 @@ def outwards(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 def current() -> Stack:
     codes = ((frame.f_code, frame.f_lineno) for frame in outwards(sys._getframe(1)))
-    named = [(c.co_filename, getattr(c, "co_qualname", c.co_name), line) for c, line in codes]
-    return named[::-1]
+    return [(code.co_filename, name_of(code), line) for code, line in codes][::-1]
+
+
+def name_of(code: CodeType) -> str:
+    return getattr(code, "co_qualname", code.co_name)
 
 
 def is_users(file: str) -> bool:

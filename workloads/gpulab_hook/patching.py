@@ -85,6 +85,16 @@ def hooked(
     return hooked
 
 
+def hide_from_compiler(*functions: Callable[..., Any]) -> None:
+    """Keep Dynamo from compiling trace functions, which Python calls inside compiled code too."""
+
+    def hide(eval_frame: Any) -> None:
+        for function in functions:
+            eval_frame.skip_code(function.__code__)
+
+    on_import("torch._dynamo.eval_frame", hide)
+
+
 def _note_compiler(compiler: Any) -> None:
     global _compiler
     _compiler = compiler if hasattr(compiler, "is_compiling") else None

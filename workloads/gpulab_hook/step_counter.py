@@ -157,7 +157,7 @@ class Steps:
             "source": self._source,
             "found_by": self._name,
             "attempt": self._attempt,
-            "rank": os.environ.get("RANK"),
+            "rank": _rank(),
             "pid": self._pid,
             "thread": threading.get_native_id(),
         }
@@ -208,3 +208,9 @@ class Steps:
 
     def _mark(self, kind: str) -> None:
         Path(self.settings["control"], f"{kind}-{self._pid}").touch()
+
+
+def _rank() -> object:
+    distributed = sys.modules.get("torch.distributed")
+    has_ranks = distributed and distributed.is_available() and distributed.is_initialized()
+    return distributed.get_rank() if distributed and has_ranks else os.environ.get("RANK")

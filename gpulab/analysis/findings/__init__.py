@@ -8,6 +8,7 @@ import importlib
 import pkgutil
 
 from gpulab.analysis.findings.case import RULES, Case, Finding
+from gpulab.analysis.model.memory import memory_of
 from gpulab.session.summary_format import RankedFinding
 
 __all__ = ["RULES", "find"]
@@ -19,7 +20,10 @@ for module in pkgutil.iter_modules(__path__):
 def find(case: Case) -> list[RankedFinding]:
     """Run the rules, and rank their findings by the time, and then the bytes, that they save."""
     has = functools.cache(case.has)
-    checked = {name: rule.check(case) for name, rule in RULES.items() if all(map(has, rule.needs))}
+    rules = {name: rule for name, rule in RULES.items() if all(map(has, rule.needs))}
+    if (memory := memory_of(case.session)) and memory.failure:  # its last steps are not typical
+        rules = {name: rule for name, rule in rules.items() if "allocations" in rule.needs}
+    checked = {name: rule.check(case) for name, rule in rules.items()}
     found = [(name, finding) for name, finding in checked.items() if finding]
     found.sort(key=lambda pair: (-pair[1].most_saved_ns, -pair[1].most_saved_bytes))
     return [_stored(case, name, finding) for name, finding in found]

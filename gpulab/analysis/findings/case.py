@@ -11,13 +11,14 @@ import numpy as np
 from gpulab.analysis.budget import Budget
 from gpulab.analysis.busy import exposed_ns
 from gpulab.analysis.causes import SIDE_JOBS
+from gpulab.analysis.model.collectives import collectives
 from gpulab.analysis.names import short_name
 from gpulab.analysis.program_kind import is_serving
 from gpulab.analysis.sources import Sources
 from gpulab.analysis.stack_meaning import Meanings
 from gpulab.analysis.steps import step_count
 from gpulab.session.session import Session
-from gpulab.session.summary_format import Counters, Place, Steps
+from gpulab.session.summary_format import Collective, Counters, Place, Steps
 from gpulab.session.tables import Row
 from gpulab.units import format_share, format_time
 
@@ -94,6 +95,10 @@ class Case:
     @cached_property
     def budget(self) -> Budget:
         return Budget(self.session, self.steps)
+
+    @cached_property
+    def collectives(self) -> list[Collective]:
+        return collectives(self.session)
 
     @cached_property
     def meanings(self) -> Meanings:

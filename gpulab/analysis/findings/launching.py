@@ -5,7 +5,7 @@ from collections import Counter
 from gpulab.analysis import causes
 from gpulab.analysis.findings.case import KERNELS, Case, Finding, rule
 from gpulab.analysis.findings.copies import wasteful_copies
-from gpulab.analysis.findings.slow_kernels import ELEMENTWISE
+from gpulab.analysis.names import ELEMENTWISE
 from gpulab.analysis.program_kind import is_jax
 from gpulab.units import format_time
 

@@ -2,8 +2,9 @@
 
 from gpulab.analysis.counters import KEY
 from gpulab.analysis.findings.case import KERNELS, Case, Finding, heaviest, quoted, rule, total_ns
-from gpulab.analysis.findings.slow_kernels import ELEMENTWISE, attention
-from gpulab.analysis.names import COLLECTIVE
+from gpulab.analysis.findings.fusion import STREAMING_NS, chains
+from gpulab.analysis.findings.slow_kernels import attention
+from gpulab.analysis.names import COLLECTIVE, ELEMENTWISE
 from gpulab.session.roles import Role
 from gpulab.session.tables import Row
 from gpulab.units import format_time
@@ -11,8 +12,6 @@ from gpulab.units import format_time
 # Nsight Compute's own line between a kernel that is bound by a unit and one bound by latency.
 BOUND_PERCENT = 60
 LOW_OCCUPANCY_PERCENT = 35
-# An elementwise kernel that lasts this long spends its time moving data, and not on starting.
-STREAMING_NS = 20_000
 STREAMING_BLOCKS = 1000
 MEMORY_BOUND_SHARE = 0.25
 UNCOALESCED_SHARE = 0.25
@@ -121,7 +120,8 @@ def memory_bound(case: Case) -> Finding | None:
     counted = [row["activity"] for row in _launches_of(case, measured)]
     streaming = case.session.query(STREAMING, ELEMENTWISE.pattern, counted)
     # Those that have a cause of their own are its finding's.
-    claimed = attention(case).stacks
+    fusible = chains(case)
+    claimed = attention(case).stacks | (fusible.stacks if fusible else set())
     has_breaks = case.session.query("FROM events WHERE kind = 'graph break' LIMIT 1")
     streaming = [
         row

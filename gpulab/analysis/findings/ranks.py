@@ -1,134 +1,143 @@
-"""Time that GPUs spend in collectives with nothing else to do."""
+"""Time that ranks spend in collectives with nothing else to do."""
 
 import statistics
-from typing import NamedTuple
 
-import numpy as np
-
-from gpulab.analysis.basis import workers
-from gpulab.analysis.busy import exposed_ns
+from gpulab.analysis import causes, stragglers
 from gpulab.analysis.findings.case import KERNELS, Case, Finding, heaviest, rule
+from gpulab.analysis.model import collectives
 from gpulab.analysis.names import COLLECTIVE
 from gpulab.analysis.program_kind import is_training
-from gpulab.session.work import Lane
-from gpulab.units import format_time
+from gpulab.analysis.stragglers import Rank, Reason
+from gpulab.units import format_bytes, format_time
 
-IN_TRAINING = (
-    "Communicate less often or sooner: accumulate gradients under `no_sync()`, use a larger batch "
-    "on each GPU, or lower DDP's `bucket_cap_mb`. Start collectives of your own with "
-    "`async_op=True`, and check the links with `nvidia-smi topo -m`."
+SHARDED = (
+    "Gather the next layer's weights while this one runs, and send them in bf16: FSDP's "
+    "prefetching and mixed precision. Shard within a machine only, or use a larger batch."
 )
+IN_TRAINING = {
+    collectives.ALL_REDUCE: (
+        "Communicate less often or sooner: accumulate gradients under `no_sync()`, use a larger "
+        "batch on each GPU, or lower DDP's `bucket_cap_mb`."
+    ),
+    collectives.ALL_GATHER: SHARDED,
+    collectives.REDUCE_SCATTER: SHARDED,
+    collectives.ALL_TO_ALL: (
+        "Run dense layers while the all-to-all does, and send it in 16 bits. Even out the experts "
+        "or embedding shards, and keep their group within a machine."
+    ),
+    collectives.SEND_RECEIVE: (
+        "Give the GPU other work meanwhile: more micro-batches in a pipeline, or dense layers "
+        "beside an all-to-all. Even out the stages or shards."
+    ),
+    collectives.BROADCAST: (
+        "Broadcast less. DDP sends the buffers before each forward pass, unless it is given "
+        "`broadcast_buffers=False`."
+    ),
+}
+IN_GENERAL = "Run fewer and larger collectives, and take barriers out of the step."
 IN_INFERENCE = (
-    "Split the model over fewer GPUs and run more copies of it, or give each step a larger batch. "
+    "Split the model over fewer GPUs and run more copies of it, or give each step a larger batch."
+)
+ALWAYS = (
     "Start collectives of your own with `async_op=True`, and check the links with "
     "`nvidia-smi topo -m`."
 )
-STEPS = "SELECT process, count(*) AS count FROM steps WHERE NOT is_warmup GROUP BY process"
-
-
-class Rank(NamedTuple):
-    """Its figures are for one step."""
-
-    lane: Lane
-    collectives: float
-    communicating_ns: float
-    exposed_ns: float
+# For each reason, what the slow rank does, and what to do about it.
+REASONS = {
+    stragglers.MORE_WORK: (
+        "It computes for {time} longer.",
+        "Give {name} no more work than the others: balance the batches by length, and the "
+        "layers or shards by size.",
+    ),
+    stragglers.CLOCKS: (
+        "It runs the same kernels, and they take {time} longer.",
+        "Check the clocks, temperature and power limit of the GPU of {name}, and whether "
+        "anything else uses it: `nvidia-smi -q -d PERFORMANCE`.",
+    ),
+    stragglers.LATE_START: (
+        "All of that falls in the first collective: it starts late, and then keeps up.",
+        "Look at what {name} does before the first of these steps. If that is only the start of "
+        "its profiler, put a `barrier()` there and record again.",
+    ),
+    stragglers.UNKNOWN: (
+        "Its GPU has no more to do than the others': it starts its work late.",
+        "Look at what the CPU of {name} does before it launches. `invoke profile` samples that.",
+    ),
+    causes.DATA: (
+        "It waits {time} longer for its input.",
+        "Speed up the loader of {name}: give it as many cores and workers as the others have, "
+        "and shards of the same cost.",
+    ),
+}
+OTHER_REASON = (
+    "It spends {time} more on this: {cause}.",
+    "Take that out of the step of {name}, or do it in the background. Every rank pays for it.",
+)
 
 
 @rule("exposed-communication", needs=[KERNELS], tries=["batch=larger"])
 def exposed_communication(case: Case) -> Finding | None:
-    ranks = _ranks(case)
+    ranks = [rank for rank in stragglers.ranks_of(case.session) if rank.lanes]
     if not ranks:
         return None
     # What the others spend waiting for a slow rank is that finding's.
-    slow = _straggler(case, ranks)
-    counted = [slow[0]] if slow else ranks
+    slow = stragglers.straggler(ranks)
+    counted = [slow[0]] if slow and case.matters(slow[2]) else ranks
     saved = statistics.fmean(rank.exposed_ns for rank in counted)
     if not case.matters(saved):
         return None
     rows = case.kernels_named(COLLECTIVE.search)
     whole = statistics.fmean(rank.communicating_ns for rank in counted)
+    main = max(case.collectives, key=lambda row: row["exposed_ns"] or 0)
+    size = f", of {format_bytes(main['bytes'])} a step" if main["bytes"] else ""
+    advice = IN_TRAINING.get(main["kind"], IN_GENERAL)
     return Finding(
         title="Communication is not hidden behind computation",
         evidence=(
             f"Collectives, above all {heaviest(rows)}, run for {format_time(whole)}. For "
-            f"{case.part(saved)}, nothing else runs on the GPU."
+            f"{case.part(saved)}, nothing else runs on the GPU. Most of that is "
+            f"{main['kind']}{size}."
         ),
-        advice=IN_TRAINING if is_training(case.session) else IN_INFERENCE,
+        advice=f"{advice if is_training(case.session) else IN_INFERENCE} {ALWAYS}",
         most_saved_ns=saved,
         source=case.source_of(rows),
     )
 
 
-@rule("slow-rank", needs=[KERNELS])
+@rule("slow-rank", needs=())
 def slow_rank(case: Case) -> Finding | None:
-    if not (found := _straggler(case, _ranks(case))):
+    found = stragglers.straggler(stragglers.ranks_of(case.session))
+    if not (found and case.matters(found[2])):
         return None
-    slow, waited = found
-    name = _name(case, slow.lane)
+    slow, other, waited = found
+    name, reason = _name(case, slow), stragglers.why(case.session, slow, other, waited)
+    if not slow.lanes and case.session.baselines:  # torch.profiler stretches a CPU's times
+        waited = min(waited, reason.ns or waited)
+    doing, advice = _worded(reason, name, bool(slow.lanes))
     return Finding(
         title="The other ranks wait for one",
         evidence=(
             f"{name[0].upper()}{name[1:]} comes last to the collectives: it spends "
             f"{format_time(slow.communicating_ns)} in them, and the others wait there for a "
-            f"further {case.part(waited)}."
-        ),
-        advice=(
-            f"Give {name} no more work than the others: balance the batches by length, and move "
-            "logging and checkpoints out of the step. If the work is even, check that GPU's clocks."
-        ),
+            f"further {case.part(waited)}. {doing}"
+        ).strip(),
+        advice=advice,
         most_saved_ns=waited,
-        process=slow.lane.processes[0],
+        source=reason.source,
+        process=slow.process,
     )
 
 
-def _ranks(case: Case) -> list[Rank]:
-    is_collective = case.work.named(COLLECTIVE)
-    if not is_collective.any():
-        return []
-    steps = {row["process"]: row["count"] for row in case.session.query(STEPS)}
-    ranks = []
-    for lanes in _by_rank(case):
-        totals = np.zeros(3)
-        for ran in (lane.measured for lane in lanes):
-            chosen = is_collective[ran["activity"]]
-            totals += chosen.sum(), ran["duration_ns"].sum(where=chosen), exposed_ns(ran, chosen)
-        if totals[0]:
-            count = sum(steps.get(lane.owner, 1) for lane in lanes)
-            ranks.append(Rank(lanes[0], *(totals / count).tolist()))
-    return ranks
+def _worded(reason: Reason, name: str, has_gpu: bool) -> tuple[str, str]:
+    cause = causes.TITLES.get(reason.cause, "")
+    words = {"name": name, "time": format_time(reason.ns), "cause": cause[:1].lower() + cause[1:]}
+    doing, advice = (text.format(**words) for text in REASONS.get(reason.cause, OTHER_REASON))
+    return doing * (has_gpu or reason.cause != stragglers.UNKNOWN), advice
 
 
-def _by_rank(case: Case) -> list[list[Lane]]:
-    """Group the lanes that are recordings of one rank. A file of its own makes each a process."""
-    ranks = {row["process"]: row["rank"] for row in case.session.query("FROM processes")}
-    found: dict[object, list[Lane]] = {}
-    worker_of = workers(case.session)
-    for lane in case.work.lanes:
-        process = lane.processes[0]
-        worker = worker_of.get(process, process) if ranks.get(process) is None else None
-        found.setdefault((ranks.get(process), worker, lane.gpu), []).append(lane)
-    return list(found.values())
-
-
-def _straggler(case: Case, ranks: list[Rank]) -> tuple[Rank, float] | None:
-    """Find the rank that spends least time in collectives, which end for all at once.
-
-    That needs no common clock, but it does need ranks that took part in the same collectives.
-    """
-    counts = [rank.collectives for rank in ranks]
-    if len(ranks) < 2 or min(counts) < 0.9 * max(counts):
-        return None
-    slow, *others = sorted(ranks, key=lambda rank: rank.communicating_ns)
-    waited = min(
-        statistics.median(rank.communicating_ns for rank in others) - slow.communicating_ns,
-        statistics.median(rank.exposed_ns for rank in others) - slow.exposed_ns,
-    )
-    return (slow, waited) if case.matters(waited) else None
-
-
-def _name(case: Case, lane: Lane) -> str:
-    known = case.session.query("FROM processes WHERE process = ?", lane.processes[0])
-    if known and known[0]["rank"] is not None:
-        return f"rank {known[0]['rank']}"
-    return f"GPU {case.work.activity(lane.measured['activity'][0])['device']}"
+def _name(case: Case, rank: Rank) -> str:
+    if rank.number is not None:
+        return f"rank {rank.number}"
+    if not rank.lanes:
+        return f"process {rank.process}"
+    return f"GPU {case.work.activity(rank.lanes[0].measured['activity'][0])['device']}"

@@ -7,16 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gpulab.analysis.findings.case import KERNELS, Case, Finding, heaviest, rule, total_ns
-from gpulab.analysis.names import COLLECTIVE
+from gpulab.analysis.names import COLLECTIVE, ELEMENTWISE, TENSOR_CORES
+from gpulab.analysis.program_kind import is_training
 from gpulab.session.tables import BACKWARD
 
 MATMUL = re.compile(r"gemm|gemv|nvjet|xmma|matmul", re.IGNORECASE)
 PLAIN_FP32 = re.compile(
     r"sgemm|_ffma|_simt_|scudnn|(fprop|[dw]grad)\w*_f32f32_f32f32|[dw]grad\w*_engine\w*<float,"
 )
-TENSOR_CORES = re.compile(r"tf32|tensorop|wmma|[hs](884|1688|16816)|tensor\d+x\d+")
 SOFTMAX = re.compile(r"^(?!.*(backward|logsoftmax|log_softmax)).*softmax", re.IGNORECASE)
-ELEMENTWISE = re.compile(r"elementwise_kernel|fused_dropout|masked_fill|triu_tril")
 
 # Half precision on tensor cores has 8 to 16 times the peak of fp32 without them.
 MOST_TENSOR_SPEEDUP = 16
@@ -47,6 +46,8 @@ def tensor_cores_unused(case: Case) -> Finding | None:
     if not case.matters_on_gpu(saved):
         return None
     advice = 'Run the model under `torch.autocast("cuda", torch.float16)`.'
+    if is_training(case.session):
+        advice += " Scale the loss with `torch.amp.GradScaler`, or small gradients will vanish."
     if (capability or 8) >= 8:
         advice = (
             'Run the model under `torch.autocast("cuda", torch.bfloat16)`, or keep fp32 tensors '

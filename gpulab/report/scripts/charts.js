@@ -130,6 +130,7 @@ function addCharts(root, charts) {
 for (const root of document.querySelectorAll("[data-charts]")) {
   addCharts(root, data.charts[root.dataset.charts].map(lineChart));
 }
+addCharts(document.getElementById("operator-roofline"), data.operator_roofline ? [rooflineChart(data.operator_roofline)] : []);
 addCharts(document.getElementById("counters"), [
   ...(data.roofline ? [rooflineChart(data.roofline)] : []),
   ...(data.throughput.length ? [throughputChart(data.throughput)] : []),

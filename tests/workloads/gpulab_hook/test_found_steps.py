@@ -11,11 +11,12 @@ import pytest
 
 from gpulab import open_session
 from gpulab.project import project_root
+from gpulab.readers.hook_files import PROBED
 from gpulab.remote import files
 from gpulab.remote.runner.stop_conditions import HOOKED
 from playbooks import flags
 from playbooks.passes import PASSES
-from playbooks.passes.kind import PROBED, hook_files
+from playbooks.passes.kind import hook_files
 from playbooks.profile import profile
 from tests.support.forking import workload_python
 from tests.support.sessions import column

@@ -19,6 +19,9 @@ class BaseProbe:
     folder: str  # the pass's, whose files come back to the session
     outputs: Callable[[], Results] | None  # a built-in workload's own way to compute them
 
+    def __post_init__(self) -> None:
+        """Do what must come before the program's own start-up."""
+
     def prepare(self) -> None:
         """Get ready, in the last step of the warm-up."""
 

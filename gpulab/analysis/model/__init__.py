@@ -1,0 +1,1 @@
+"""The model behind the kernels: operators, modules, FLOPs, memory and collectives."""

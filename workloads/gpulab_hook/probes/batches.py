@@ -1,0 +1,108 @@
+"""Counts the samples and tokens of a step: in a loader's batches, or else in a model's inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+from gpulab_hook.call_stacks import outwards
+from gpulab_hook.patching import hide_from_compiler
+from gpulab_hook.probes import BaseProbe, Results
+
+USUAL_KEYS = ("input_ids", "pixel_values", "input_features", "inputs_embeds")
+TOKEN_TYPES = ("torch.int64", "torch.int32")
+
+
+class Probe(BaseProbe):
+    def prepare(self) -> None:
+        self._loaded = Counter[str]()
+        self._at_ends: list[Counter[str]] = []  # of the steps
+        self._inputs: dict[int, list[Counter[str]]] = {}  # by outermost module, in one step
+        self._generations = 0
+        self._is_generating = any(frame.f_code.co_name == "generate" for frame in outwards())
+        self._is_in_module = False
+        if torch := sys.modules.get("torch"):
+            self._module_call = torch.nn.Module.__call__.__code__
+            loading = torch.utils.data.dataloader._BaseDataLoaderIter
+            loading.__next__ = self._counting(loading.__next__)
+
+    @contextlib.contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        """Watch the modules in the warm-up alone, since that takes time."""
+        is_watched = name.endswith("warmup") and "torch" in sys.modules and not sys.gettrace()
+        if is_watched:
+            sys.settrace(self._on_call)
+        yield
+        if is_watched:
+            sys.settrace(None)
+        self._at_ends.append(self._loaded.copy())
+
+    def stop(self) -> Results | None:
+        ends = self._at_ends
+        if ends[1:] and (loaded := ends[-1] - ends[0]) and not self._generations:
+            each = {name: count / (len(ends) - 1) for name, count in loaded.items()}
+            each["each_call"] = round(loaded["samples"] / each.pop("batches") / (len(ends) - 1))
+            return {"batch": {"read_from": "the loader's batches", **each}}
+        if not (calls := max(self._inputs.values(), key=len, default=[])):
+            return None
+        counts = sum(calls, Counter[str]())
+        if self._generations or self._is_generating:  # each call gives a token for each sequence
+            sequences = calls[-1]["samples"]
+            counts = +Counter(tokens=sequences * len(calls), samples=sequences * self._generations)
+        return {
+            "batch": {
+                "read_from": "the model's inputs",
+                **counts,
+                "each_call": calls[-1]["samples"],
+            }
+        }
+
+    def _counting(self, next_batch: Any) -> Any:
+        @functools.wraps(next_batch)
+        def counting(loading: Any) -> Any:
+            if counts := _count(batch := next_batch(loading)):
+                self._loaded.update(counts, batches=1)
+            return batch
+
+        return counting
+
+    def _on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
+        if frame.f_code.co_name == "generate" and not self._is_generating:
+            self._generations += 1
+            self._is_generating = True
+        elif frame.f_code is self._module_call and not self._is_in_module:
+            given, self._is_in_module = frame.f_locals, True
+            has_weights = any(True for _ in given["self"].parameters())
+            if has_weights and (counts := _count([given["args"], given["kwargs"]])):
+                self._inputs.setdefault(id(given["self"]), []).append(counts)
+        else:
+            return None
+        frame.f_trace_lines = False
+        return self._on_event
+
+    def _on_event(self, frame: FrameType, event: str, _argument: Any) -> None:
+        if event == "return" and frame.f_code is self._module_call:
+            self._is_in_module = False
+        elif event == "return":
+            self._is_generating = False
+
+
+def _count(batch: Any) -> Counter[str]:
+    """Go by the first tensor. It holds tokens if it is a matrix of whole numbers."""
+    if isinstance(batch, sys.modules["torch"].Tensor):
+        if batch.is_nested or not batch.ndim:
+            return Counter()
+        has_tokens = batch.ndim == 2 and str(batch.dtype) in TOKEN_TYPES
+        return +Counter(samples=batch.shape[0], tokens=batch.numel() * has_tokens)
+    if isinstance(batch, Mapping):
+        batch = [*(batch[key] for key in USUAL_KEYS if key in batch), *batch.values()]
+    parts = batch[:16] if isinstance(batch, (list, tuple)) else ()
+    return next(filter(None, map(_count, parts)), Counter())
+
+
+hide_from_compiler(Probe._on_call, Probe._on_event, _count)
