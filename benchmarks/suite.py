@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks import analysis, overhead, transfers, verdicts
 from benchmarks.diagnosis import score
+from benchmarks.model import agreement
 from gpulab.errors import GpulabError, suggest
 from gpulab.progress import say, stage
 from gpulab.remote.workspace import venvs
@@ -20,7 +21,8 @@ WITHOUT_GPU: dict[str, Callable[[int | None, Path, analysis.Show], analysis.Resu
     "compare": verdicts.measure,
     "upload": transfers.measure,
 }
-WITH_GPU = [*overhead.BENCHMARKS, "diagnosis"]
+OF_SESSIONS = {"diagnosis": score.measure, "model": agreement.measure}
+WITH_GPU = [*overhead.BENCHMARKS, *OF_SESSIONS]
 NAMES = [*WITH_GPU, *WITHOUT_GPU]
 
 
@@ -52,15 +54,15 @@ def bench(only: str | None, rounds: str | None, python: str | None) -> dict[str,
         with stage(f"Benchmark {name}") as show, tempfile.TemporaryDirectory() as folder:
             if name in WITHOUT_GPU:
                 results[name] = WITHOUT_GPU[name](turns, Path(folder), show)
-            elif name == "diagnosis":
-                results[name] = score.measure(str(python), Path(folder), show)
+            elif name in OF_SESSIONS:
+                results[name] = OF_SESSIONS[name](str(python), Path(folder), show)
             else:
                 setting = (str(python), library, turns or TRACER_ROUNDS, Path(folder), show)
                 results[name] = overhead.BENCHMARKS[name](overhead.Bench(*setting))
     return {
         "gpu": gpu and gpu.name,
         "driver": gpu and gpu.driver,
-        "rounds": turns or (TRACER_ROUNDS if traces - {"diagnosis"} else None),
+        "rounds": turns or (TRACER_ROUNDS if traces - OF_SESSIONS.keys() else None),
         "benchmarks": results,
     }
 

@@ -1,19 +1,17 @@
 """Profiles each program and its fixed twin, and scores the findings against the marked causes."""
 
-import json
 import os
 import re
 import shlex
-import subprocess
-import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
+from benchmarks import profiling
 from benchmarks.analysis import Result, Show
 from gpulab.analysis.causes import UNEXPLAINED
-from gpulab.errors import GpulabError, last_lines
+from gpulab.analysis.findings import RULES
 from gpulab.project import project_root
 from gpulab.session.summary_format import Summary
 from gpulab.units import format_share, format_time
@@ -53,21 +51,10 @@ def measure(python: str, folder: Path, show: Show) -> Result:
 def profile(python: str, program: Path, is_fixed: bool, folder: Path) -> Summary:
     name = program.stem + "-fixed" * is_fixed
     command = shlex.join([python, program.name, *["fixed"] * is_fixed])
-    flags = ["--host=local", f"--python={python}", "--passes=baseline,trace", "--json"]
-    flags += [f"--command={command}", f"--out={folder / name}"]
-    flags += [f"--env=GPULAB_BENCH_TURNS={folder / 'turns'}"]
-    (locks := folder / f"{name}.locks").mkdir()
-    done = subprocess.run(
-        [sys.executable, "-m", "invoke", "--search-root", project_root(), "profile", *flags],
-        cwd=program.parent,
-        env=os.environ | {"GPULAB_LOCKS": str(locks)},
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        advice = "The programs need torch, transformers, Lightning, JAX, optax, pandas and sklearn."
-        raise GpulabError(f"{name} could not be profiled.", advice, last_lines(done.stderr))
-    return cast(Summary, json.loads(done.stdout))
+    causes = CAUSE.findall(program.read_text())
+    passes = "baseline,trace" + ",torch" * any("operators" in RULES[c].needs for c in causes)
+    turns = f"--env=GPULAB_BENCH_TURNS={folder / 'turns'}"
+    return profiling.profile(python, command, program.parent, folder / name, passes, turns)
 
 
 def score(program: Path, slow: Summary, fixed: Summary) -> Score:

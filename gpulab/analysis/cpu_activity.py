@@ -4,6 +4,7 @@ Events and slow driver calls are known exactly, and the rest from samples. Where
 for another, such as a loader's worker or the holder of the GIL, the other's line is the answer.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ from gpulab.analysis.sources import Sources
 from gpulab.analysis.stack_meaning import Meaning, Meanings
 from gpulab.session.arrays import Array, Columns, groups, intersect, only, union
 from gpulab.session.session import Session
+from gpulab.session.step_names import ANY_MARK
 
 Choice = Callable[[Charge], Charge | None]
 
@@ -70,6 +72,7 @@ class CpuActivity:
 
     def __init__(self, session: Session, sources: Sources, schema: str, process: int) -> None:
         self.meanings, self._has_gpu = Meanings(sources), bool(session.work.lanes)
+        self._sources = sources
         self.anomaly_mode = session.query(ANOMALY_MODE.format(schema, process))[-1:]
         self._events = session.query(EXACT.format(schema, process))
         starts, ends = (np.array([e[k] for e in self._events], int) for k in ("start_ns", "end_ns"))
@@ -142,7 +145,7 @@ class CpuActivity:
         helpers = _Helpers(only(others, others["stack"] >= 0), self.meanings, process)
         for places in _alike(own):
             stack, state, holds_gil = _kind_of(own, places[0])
-            if stack < 0:
+            if stack < 0 or (not state and self._is_a_step_mark(stack)):
                 continue
             meaning = self.meanings.of(stack)
             nearest = helpers.nearest(meaning, state, own["start_ns"][places])
@@ -159,6 +162,10 @@ class CpuActivity:
                     charge._replace(phase=phase, detail=detail)
                 )
         return own
+
+    def _is_a_step_mark(self, stack: int) -> bool:
+        frame = self._sources.frames[stack]
+        return not frame["file"] and bool(re.fullmatch(ANY_MARK, frame["function"] or ""))
 
     def _number(self, charge: Charge) -> int:
         self._charges.append(charge)

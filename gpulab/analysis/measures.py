@@ -115,6 +115,7 @@ def measures_of(session: Session) -> list[Measure]:
         m if session.has_rows(m.table) else None for m in (own_measure(session), *MEASURES)
     )
     has_idle_stacks = session.work.lanes and session.is_stored("frames")
+    has_idle_stacks = has_idle_stacks and any(c.stack for c in +account_for_gpu(session).idle)
     is_sampled = session.is_stored("samples") and session.query(
         f"{_running_rows(session)[0]} LIMIT 1"
     )

@@ -9,6 +9,7 @@ import pyarrow as pa
 from gpulab.readers.cuda import Integers
 from gpulab.readers.nesting import Label, Nest, Spans, nullable, step_marks
 from gpulab.readers.sampling import Activity, instants
+from gpulab.session.arrays import FOREVER
 from gpulab.session.tables import Batch
 
 EVENTS = {
@@ -31,10 +32,14 @@ class Sampler:
         }
         self._nests: dict[int, Nest] = {}
         self._activities: dict[int, Activity] = {}
+        self._longest_steps: dict[int, int] = {}
         self._found: list[tuple[int, str, Spans]] = []
 
     def add(self, thread: int, spans: Spans, nest: Nest, call_starts: Integers) -> None:
         leads = bool(len(call_starts) or self._marks[spans.label].any())
+        self._longest_steps[thread] = (
+            spans.duration[self._marks[spans.label]].max(initial=0) or FOREVER
+        )
         if leads:
             start = np.r_[spans.start[:1], call_starts]
             end = np.r_[spans.start + spans.duration, call_starts]
@@ -49,8 +54,12 @@ class Sampler:
 
     def samples(self, most: int) -> Iterator[Batch]:
         for thread, times, interval in instants(self._activities, most):
-            stacks = nullable(self._nests[thread].stacks_at(times))
-            yield {"thread": thread, "start_ns": times, "duration_ns": interval, "stack": stacks}
+            nest = self._nests[thread]
+            # A span that outlasts a step, with nothing inside it, does not say what the step did.
+            innermost_ns = np.r_[nest.spans.duration, 0][nest.tree.innermost_at(times)]
+            stacks = nest.stacks_at(times) * (innermost_ns <= self._longest_steps[thread])
+            rows = {"thread": thread, "start_ns": times, "duration_ns": interval}
+            yield rows | {"stack": nullable(stacks)}
 
     def events(self) -> Iterator[Batch]:
         for thread, kind, spans in self._found:

@@ -5,6 +5,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from gpulab.analysis import causes
+from gpulab.report.wording import is_incomplete
 from gpulab.session.summary_format import Place, Summary
 
 
@@ -17,7 +18,9 @@ class Part(NamedTuple):
 
 def by_cause(summary: Summary) -> list[Part]:
     """List the causes, or none if nothing is known of them."""
-    parts = []
+    parts: list[Part] = []
+    if is_incomplete(summary):
+        return parts
     for cause, group in groupby(summary["budget"], itemgetter("cause")):
         costs, title = list(group), causes.TITLES[cause]
         if summary["kind"] == "gpu" and cause != causes.UNEXPLAINED:
@@ -30,7 +33,9 @@ def by_cause(summary: Summary) -> list[Part]:
 def by_phase(summary: Summary) -> list[Part]:
     """List the phases, or none if the profile tells none apart."""
     costs = summary["budget_by_phase"]
-    if all(cost["phase"] in (causes.OTHER, causes.UNEXPLAINED) for cost in costs):
+    if is_incomplete(summary) or all(
+        cost["phase"] in (causes.OTHER, causes.UNEXPLAINED) for cost in costs
+    ):
         return []
     return [_part(summary, cost["phase"], cost["ns"], []) for cost in costs]
 

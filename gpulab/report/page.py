@@ -43,6 +43,8 @@ def render(session: Session, summary: Summary) -> str:
     }
     bases = _bases(session, on_host)
     measures = {f"{prefix(measure)}flame": measure for measure in measures_of(session)}
+    if wording.is_incomplete(summary):  # its gaps may be work that was not recorded
+        measures.pop(f"{prefix(IDLE_TIME)}flame", None)
     stacks = {key: flame.folded(session, measure) for key, measure in measures.items()}
     bases |= {key: bases.get(measure.name, Basis()) for key, measure in measures.items()}
     graphs = {

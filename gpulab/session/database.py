@@ -62,8 +62,9 @@ class Database:
     def pass_for(self, table: str) -> str:
         """Name the pass whose table is the main one: an extra pass's, or else the profile."""
         extras = [name for name in self.passes if source_of(name).adds(table)]
-        # Only the profile's own rows have the clock of its kernels.
-        is_own = self.is_stored(table, self.profile) and self.is_stored("kernels", self.profile)
+        # Only the profile's own rows have the clock of its kernels, and it knows its own frames.
+        is_own = extras and self.is_stored(table, self.profile)
+        is_own = is_own and (table == "frames" or self.is_stored("kernels", self.profile))
         return extras[0] if extras and not is_own else self.profile
 
     def pass_with(self, table: str, condition: str = "true", untraced: bool = False) -> str | None:

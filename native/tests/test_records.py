@@ -35,6 +35,7 @@ def test_every_kind_of_work_is_recorded_with_its_launch(trace):
         32,
         120,
         False,
+        None,
     ]
     assert run.column("SELECT (direction, host_memory, bytes) FROM copies ORDER BY start_ns") == [
         ("HtoD", "pageable", 5 << 30),

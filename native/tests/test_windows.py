@@ -140,7 +140,9 @@ def test_the_disk_cap_holds_across_runs_and_the_newest_segments_stand_alone(trac
     assert run.count("processes") == 1
     assert run.count("kernels WHERE name = 'turn 000'") == 0
     assert (
-        run.count("kernels JOIN calls USING (correlation) WHERE name = 'turn 129' AND stack > 0")
+        run.count(
+            "kernels JOIN calls USING (correlation) WHERE name = 'turn 129' AND calls.stack > 0"
+        )
         == 1000
     )
     assert "earlier records are not here" in run.column("FROM warnings")[0]

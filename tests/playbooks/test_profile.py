@@ -187,7 +187,7 @@ def test_without_a_gpu_or_marks_a_command_is_timed_whole_in_few_calls(profile, m
     summary = result_of(done)
     assert "Host: this machine" in done.stderr
     assert (summary["kind"], summary["steps"]["basis"]) == ("timing", "whole-process")
-    assert verbs[1:] == ["gather", "installed", "redirect", "run", "pack", "remove"]
+    assert verbs[1:] == ["gather", "installed", "redirect", "build", "run", "pack", "remove"]
 
 
 def test_sessions_stay_out_of_git_and_the_users_own_files_do_not():

@@ -89,7 +89,7 @@ class TestTheH100Trace:
     def test_every_kernel_has_a_stack(self, h100):
         with_stack = "kernels JOIN calls USING (process, correlation) WHERE calls.stack > 0"
         assert count(open_session(h100["session"]), with_stack) == h100["kernels"]["count"]
-        assert h100["top_lines"][1]["function"] == "T5LayerNorm.forward"
+        assert h100["top_lines"][1]["library"]["function"] == "T5LayerNorm.forward"
 
     def test_a_kernel_takes_under_twenty_bytes(self, h100):
         assert len(gzip.decompress(H100.read_bytes())) / h100["kernels"]["count"] < 20

@@ -184,7 +184,7 @@ def test_names_stay_text_on_the_page_and_in_the_terminal(browse, capsys):
     page = browse(render(session, summary))
     print_summary(summary)
 
-    page.locator(".frames button").last.hover()
+    page.locator("#flame .frames button").last.hover()
     assert f"relu{HOSTILE}" in page.text_content("#tooltip")
     assert f"gemm{HOSTILE}" in page.text_content("#kernels")
     assert page.text_content("h1") == f"python train.py{HOSTILE}"
@@ -267,7 +267,11 @@ KINDS = {
         "flame kernels",
         "no timeline",
     ),
-    "ranks": ({"torch": two_ranks}, "flame timeline gpus kernels waits", "Rank 1, GPU 1"),
+    "ranks": (
+        {"torch": two_ranks},
+        "budget flame timeline gpus collectives kernels waits",
+        "Rank 1, GPU 1",
+    ),
     "server": ({"baseline": server}, "server", "250.0/s"),
 }
 

@@ -22,7 +22,7 @@ def rows(page, section):
 
 
 def frames(page, which="button"):
-    return page.eval_on_selector_all(f".frames {which}", "all => all.map(b => b.ariaLabel)")
+    return page.eval_on_selector_all(f"#flame .frames {which}", "all => all.map(b => b.ariaLabel)")
 
 
 def picked(page, section="timeline"):

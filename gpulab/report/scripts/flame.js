@@ -203,7 +203,8 @@ function drawFlame(root, graph) {
   framework.parentNode.hidden = !kinds.has("framework");
   lines.parentNode.hidden = !graph.frames.some(([, , , line]) => line);
   framework.onchange = lines.onchange = rebuild;
-  search.oninput = () => find(framesNamed(graph, search.value), /:\d/.test(search.value));
+  // A line that is named with the library's line that it led to is found by the latter.
+  search.oninput = () => find(framesNamed(graph, search.value.split(", in ").at(-1)), /:\d/.test(search.value));
   const subjects = new Set(graph.subjects);
   addView(root, {
     has: (subject) => subjects.has(subject),

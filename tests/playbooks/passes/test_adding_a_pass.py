@@ -27,14 +27,14 @@ FILES = {
 LINES = {
     "gpulab/session/tables.py": (
         '"warnings": {"message": TEXT},',
-        '"allocations": {"stack": INT, "count": LONG, "bytes": LONG},',
+        '"heap_blocks": {"stack": INT, "count": LONG, "bytes": LONG},',
     ),
     "gpulab/session/roles.py": (
         "SOURCES = {",
-        '"heap": Source(Role.EXTRA, "tracemalloc", ("allocations",)),',
+        '"heap": Source(Role.EXTRA, "tracemalloc", ("heap_blocks",)),',
     ),
     "playbooks/passes/__init__.py": (
-        '"torch": TORCH}',
+        '"ncu": NCU,\n}',
         'from playbooks.passes.heap import HEAP; PASSES["heap"] = HEAP',
     ),
     "gpulab/analysis/measures.py": (
@@ -140,4 +140,4 @@ def test_a_built_in_workload_gets_the_same_probe(invoke):
 def test_a_pass_that_leaves_its_own_table_empty_fails(invoke):
     done = profile(invoke, "--command=true", "--passes=heap")
 
-    assert "No row of allocations was captured in the heap pass." in failure_of(done)
+    assert "No row of heap_blocks was captured in the heap pass." in failure_of(done)

@@ -272,7 +272,13 @@ def planned(name, workload, kernels=None, device=None, **options):
     known = ["--capture-range", "--capture-range-end", "--clock-control", "--force-overwrite"]
     tools, program = {name: Tool(options=known)}, Program(["model"], [], built_in=True)
     context = Context(
-        Manifest(workload=workload), plan, program, tools, ["one"], device, PASSES[name].probes
+        Manifest(workload=workload),
+        plan,
+        program,
+        tools,
+        ["one"],
+        device,
+        probes=PASSES[name].probes,
     )
     job = PASSES[name].job(context, "there")
     return [

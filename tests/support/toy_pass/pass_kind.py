@@ -7,7 +7,7 @@ def _read(folder, tables):
     rows = [row for path in folder.glob("heap-*.json") for row in json.loads(path.read_bytes())]
     for frame, (file, line, count, size) in enumerate(rows, 1):
         tables.add("frames", frame=frame, file=file, line=line, function="allocate")
-        tables.add("allocations", stack=frame, count=count, bytes=size)
+        tables.add("heap_blocks", stack=frame, count=count, bytes=size)
 
 
 HEAP = PassKind(

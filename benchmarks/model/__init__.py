@@ -1,0 +1,1 @@
+"""How well the figures about a model agree with PyTorch's own."""
