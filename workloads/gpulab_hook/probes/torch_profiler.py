@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gzip
+import shutil
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,5 +33,10 @@ class Probe(BaseProbe):
     def stop(self) -> None:
         self._lines.stop()
         self._profiler.stop()
-        self._profiler.export_chrome_trace(self.path("torch-trace", ".json.gz"))
+        plain = Path(self.path("torch-trace", ".json"))
+        self._profiler.export_chrome_trace(str(plain))
+        # PyTorch's own compression is the slowest, and takes most of the pass.
+        with plain.open("rb") as source, gzip.open(f"{plain}.gz", "wb", compresslevel=2) as packed:
+            shutil.copyfileobj(source, packed)
+        plain.unlink()
         self._lines.save(self.path("lines", ".json.gz"))
