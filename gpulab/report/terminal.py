@@ -64,7 +64,7 @@ def print_summary(summary: Summary) -> None:
     problems = [
         f"The {name} pass ({outcome['state']}): {outcome['problem']}"
         for name, outcome in summary["passes"].items()
-        if outcome["problem"]
+        if outcome["problem"] and not wording.has_run_out(summary)
     ]
     _print_notes(console, [*problems, *filter(None, [wording.unsafe_files(summary)])])
     console.print(f"\nReport: {Path(summary['session']) / REPORT}", soft_wrap=True)

@@ -168,6 +168,8 @@ def _timed(figures: Steps | Row) -> str:
 
 
 def cautions(summary: Summary) -> list[str]:
+    if has_run_out(summary):  # they are about times
+        return []
     tracing = summary["tracing"]
     lines = [
         f"{loss['count']:,} records were lost: {loss['reason']}." for loss in tracing["losses"]

@@ -16,7 +16,7 @@ from gpulab.units import format_time
 
 CONVERSION = re.compile(r"nchwToNhwc|nhwcToNchw")
 # The optimizers that take `fused=True`, and the share of their kernels' time that it saves.
-FUSIBLE = {"adam": 0.6, "adamw": 0.6, "adagrad": 0.5, "sgd": 0.4}
+FUSIBLE = {"adam": 0.5, "adamw": 0.5, "adagrad": 0.5, "sgd": 0.4}
 OPTIMIZER = re.compile(r"torch/optim/(\w+)\.py |^ Optimizer\.step#(\w+)\.step")
 FUSED = re.compile(r"Fused(Adam|Sgd|Adagrad|Optimizer)|^triton")
 SHORTEST_CHAIN = 4

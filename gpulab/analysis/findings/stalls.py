@@ -175,7 +175,10 @@ def _in_costliest_function(case: Case, costs: Costs) -> Costs:
     functions: dict[object, dict[Charge, float]] = {}
     for charge, ns in costs.items():
         key = case.budget.sources.function(charge.stack) or _callee(case, charge.stack)
-        functions.setdefault(key, {})[charge] = ns
+        # A whole model may run under one line of the user's, with a little Python everywhere.
+        library = case.budget.sources.charged_frames(charge.stack)[1:]
+        file = library[0]["file"] if library and charge.phase != causes.OTHER else None
+        functions.setdefault((key, file), {})[charge] = ns
     return max(functions.values(), key=lambda own: sum(own.values()), default={})
 
 

@@ -24,7 +24,7 @@ CATEGORIES = list(TITLES)
 PARAMETERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, OTHER = range(len(CATEGORIES))
 IN_MODEL = (causes.FORWARD, causes.PREFILL, causes.GENERATION)
 # Near the limit, this share of memory lies in pieces too small to use.
-FRAGMENTED = 0.04
+FRAGMENTED = 0.1
 
 # The device on which memory ran out or, failing that, the GPU that was fullest.
 FULLEST = f"""
@@ -97,6 +97,8 @@ class Memory:
         self.steps = [
             (a, b) for a, b, is_warmup in zip(*steps.values(), strict=True) if not is_warmup
         ]
+        if self.failure:
+            self.steps = [step for step in self.steps if step[1] < self.failure["start_ns"]]
         self.times = self._moments()
         held = self.held(self.times)
         self.peak_ns = int(self.times[len(held) - 1 - np.argmax(held[::-1])])
