@@ -12,6 +12,7 @@ from gpulab.analysis.model.modules import NO_MODULE
 from gpulab.errors import GpulabError, last_lines
 from gpulab.project import project_root
 from gpulab.remote import commands
+from gpulab.report.wording import basis_of
 from gpulab.session.manifest import Manifest
 from gpulab.session.summary_format import Summary
 from gpulab.units import format_share, format_time
@@ -43,7 +44,7 @@ def compared(summary: Summary, truth: dict[str, Any]) -> dict[str, str]:
     for row in summary["gpu_by_operator"]:
         ours[row["name"]] += row["gpu_ns"] + row["copy_ns"]
     theirs = Counter(truth["operator_ns"])
-    steps = Manifest.load(Path(summary["session"])).workload.steps or 1
+    steps = basis_of(summary).steps
     large = [name for name, ns in theirs.items() if ns >= SMALLEST_SHARE * theirs.total()]
     ratios = {name: ours[name] / steps / theirs[name] for name in large}
     worst = max(ratios, key=lambda name: abs(ratios[name] - 1))
