@@ -1,6 +1,7 @@
 """The planted faults of tests/gpu/programs/faults.py, and what their sessions must show.
 
-`python -m tests.support.faults FOLDER` keeps the sessions under FOLDER as the fixtures.
+`python -m tests.support.faults FOLDER` keeps the sessions under FOLDER as the fixtures. A second
+argument names another folder of fixtures.
 """
 
 import re
@@ -40,17 +41,23 @@ def check_twins(fault, faulty, fixed):
     assert fixed["steps"]["time_ns"] < 0.9 * faulty["steps"]["time_ns"]
 
 
-def keep(session):
-    """Its manifest and tables, less the folders and the package list of the machine."""
-    kept = RECORDED / session.name
+def keep(session, fixtures):
+    """Its manifest and tables, less others' source and the machine's folders and package list."""
+    kept = fixtures / session.name
     shutil.rmtree(kept, ignore_errors=True)
     for table in session.glob("*/tables/*.parquet"):
+        if table.stem == "source_lines":
+            continue
         with TableWriter(kept / table.parent.relative_to(session)) as tables:
             for row in pq.read_table(table).to_pylist():
                 tables.add(table.stem, **row | _short_paths(row))
     manifest = Manifest.load(session)
     manifest.plan, manifest.host.home = None, "~/.cache/gpulab"
     del manifest.tracer["library"]
+    manifest.workload.env, manifest.workload.python = {}, "python3"
+    manifest.workload.command = re.sub(r"\S*/python3", "python3", manifest.workload.command)
+    for ran in manifest.passes.values():
+        ran.argv = []
     manifest.workload.packages = [p for p in manifest.workload.packages if p.startswith("torch=")]
     manifest.save(kept)
 
@@ -65,4 +72,4 @@ def _short_paths(row):
 
 if __name__ == "__main__":
     for manifest_file in Path(sys.argv[1]).rglob("manifest.json"):
-        keep(manifest_file.parent)
+        keep(manifest_file.parent, Path(sys.argv[2]) if sys.argv[2:] else RECORDED)
