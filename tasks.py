@@ -36,6 +36,7 @@ class WorkloadFlags:
     set: Sequence[str] = flag(SET, ())
     steps: str | None = flag("How many to measure, or all. Default: 10 of --model, else 20.")
     warmup: str | None = flag("How many steps to skip. Default: 2 of --model, 3 found, 1 marked.")
+    fix: Sequence[str] = flag("A fix that `tune` knows, such as bf16, to apply from outside.", ())
     samples_per_step: str | None = flag("Over all ranks. Default: read from the batches.")
     tokens_per_step: str | None = flag("Over all ranks. Default: read from the batches.")
     sync: str | None = flag("A folder to send to the host. --command runs in a fresh copy of it.")
@@ -53,6 +54,7 @@ class WorkloadFlags:
 
         workload = flags.workload(self.model, self.command, self.python, self.weights, self.set)
         flags.add_steps(workload, self.steps, self.warmup, duration)
+        flags.add_fixes(workload, self.fix)
         flags.add_batch(workload, self.samples_per_step, self.tokens_per_step)
         flags.add_project(workload, self.sync, self.setup, self.env, self.secret, self.data)
         flags.add_originals(workload, self.in_place, self.share)
@@ -186,10 +188,11 @@ def sessions(folder: str = "sessions") -> object:
 
 @task(
     _printer("gpulab.report.comparison", "print_comparison"),
-    before="The session to compare against.",
-    after="The session with the change.",
-    fail_above="Exit with status 1 if AFTER is slower by more than this, such as 5%.",
-    rounds="Run both workloads again this many times, taking turns, and judge by those runs.",
+    before="The session to compare against or, with --command, a git revision.",
+    after="The session, or the revision, with the change.",
+    fail_above="Exit with 1 if AFTER is slower by more than this, such as 5%, and 2 if undecided.",
+    fail_memory_above="Exit with 1 if AFTER's peak memory is larger by more than this.",
+    rounds="Run both again this many times, in turns; 0 for never. Default: until it is decided.",
     host=HOST,
     out="The folder for the comparison's page. Default: inside AFTER.",
     yes=YES,
@@ -197,19 +200,67 @@ def sessions(folder: str = "sessions") -> object:
 def compare(
     before: str,
     after: str,
+    *,
     fail_above: str | None = None,
+    fail_memory_above: str | None = None,
     rounds: str | None = None,
+    what: WorkloadFlags,
     host: str | None = None,
     out: str | None = None,
     yes: bool = False,
 ) -> object:
     """Say whether a change helped, how surely, and which kernels and lines explain it.
 
-    Example: invoke compare sessions/before sessions/after --fail-above 5%
+    Example: invoke compare main HEAD --command "python train.py" --fail-above 5%
     """
-    from playbooks.compare import compare
+    from playbooks import compare as playbook
 
-    return compare(before, after, fail_above, rounds, host, out, yes)
+    if what == WorkloadFlags():
+        return playbook.compare(
+            before, after, fail_above, rounds, host, out, yes, fail_memory_above
+        )
+    from playbooks.revisions import compare_revisions
+
+    what.sync = what.sync or "."
+    limits, count = (
+        playbook.parse_limits(fail_above, fail_memory_above),
+        playbook.parse_rounds(rounds),
+    )
+    return compare_revisions((before, after), what.parse(), limits, count, host, out, yes)
+
+
+@task(
+    _printer("gpulab.report.tune_page", "print_tuning"),
+    session="A session, to tune its program instead of --command.",
+    budget="How long to go on trying. Default: 10m.",
+    host=HOST,
+    device=DEVICE,
+    timeout=TIMEOUT,
+    out="The folder for the runs and the results. Default: a new one under ./sessions.",
+    yes=YES,
+)
+def tune(
+    *,
+    what: WorkloadFlags,
+    session: str | None = None,
+    budget: str = "10m",
+    host: str | None = None,
+    device: str | None = None,
+    timeout: str = "1h",
+    out: str | None = None,
+    yes: bool = False,
+    pod: PodFlags,
+) -> object:
+    """Try fixes on a PyTorch program from outside, prove them, and hand over those that help.
+
+    Example: invoke tune --sync . --command "python train.py"
+    """
+    from playbooks import flags
+    from playbooks.tune import tune
+
+    plan = flags.plan(host, device, None, timeout)
+    plan.pod = pod.parse()
+    return tune(None if what == WorkloadFlags() else what.parse(), session, plan, budget, out, yes)
 
 
 @task(
@@ -245,7 +296,7 @@ def replay(
     vary="NAME=A,B: a switch, a VARIABLE, device or host. device=slices tries each MIG size.",
     goal="latency=50ms, p99=80ms or throughput=200: name the cheapest variant that meets it.",
     price="Dollars an hour for one whole GPU. Default: the lab's price, else the catalogue's.",
-    advice="A session of a built-in workload: try what its findings suggest.",
+    advice="A session: try what its findings suggest.",
     host=HOST,
     device=DEVICE,
     repeats="How many processes time each variant, taking turns. Default: 1.",

@@ -65,7 +65,7 @@ def task(
 
     Each parameter is a flag, or a dataclass of them. A flag whose default is () may be repeated.
     With `show`, the function returns data: `show` prints it for people, and --json for scripts.
-    Data whose "ok" is false is printed too, and then the task exits with status 1.
+    Data whose "ok" is false is printed too, and then the task exits with its `exit_status`, or 1.
     """
 
     def decorate(body: Body) -> Task[Body]:
@@ -96,7 +96,7 @@ def task(
                 elif show:
                     show(result)
             if isinstance(result, dict) and result.get("ok") is False:
-                sys.exit(1)
+                sys.exit(result.get("exit_status", 1))
 
         offered = list(flags)
         if "yes" not in own and usual_flags.can_need_consent(defaults):

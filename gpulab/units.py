@@ -62,6 +62,12 @@ def format_flops(count: float) -> str:
     return _scaled(count, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"])
 
 
+def format_speedup(gain: float, low: float, high: float) -> str:
+    """Word a ratio of speeds, with its interval. Every task writes it in this way."""
+    digits = 3 if high - low < 0.02 or gain < 0.1 else 2 if gain < 10 else 1
+    return "{}x as fast ({} to {})".format(*(f"{x:,.{digits}f}" for x in (gain, low, high)))
+
+
 def format_share(share: float) -> str:
     return f"{share:.1%}" if share < 0.0995 else f"{share:.0%}"
 

@@ -39,7 +39,8 @@ HARMLESS = {
     *("model", "weights", "steps", "warmup", "duration", "device", "passes", "repeats"),
     *("timeout", "ncu_budget", "format", "fail_above", "rounds", "goal", "price", "gpu", "layout"),
     *("count", "name", "file", "seconds", "every", "max_disk", "over", "below", "once", "only"),
-    *("dry_run", "folder", "port", "container", "undo", "out"),
+    *("dry_run", "folder", "port", "container", "undo", "out", "budget", "fix"),
+    *("fail_memory_above", "samples_per_step", "tokens_per_step"),
 }
 EMPTY = ("", "~", "null")
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

@@ -10,6 +10,7 @@ from gpulab.session.manifest import Code, Plan, Workload
 from gpulab.units import parse_count, parse_duration
 from playbooks.passes import parse_names
 from playbooks.staging import models
+from playbooks.tuning import fixes
 
 MODEL_STEPS, COMMAND_STEPS = 10, 20
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -45,6 +46,10 @@ def add_steps(
         workload.duration_seconds = max(1, parse_duration(duration))
     elif not (workload.command and str(steps).strip().lower() == "all"):
         workload.steps = parse_count("--steps", steps) if steps else usual_steps
+
+
+def add_fixes(workload: Workload, names: Sequence[str]) -> None:
+    workload.fixes = fixes.parse(names)
 
 
 def add_batch(workload: Workload, samples: str | None, tokens: str | None) -> None:

@@ -49,7 +49,7 @@ def replay(
     replayed = profile(again.workload, again.plan, out, yes)["session"]
     finish = shlex.join([INVOKE, "compare", str(recorded.folder), replayed])
     with explaining_ctrl_c(Path(replayed), f"The replay is whole. To compare it: {finish}"):
-        comparison = compare(str(recorded.folder), replayed)
+        comparison = compare(str(recorded.folder), replayed, rounds="0")
         unmatched = _unmatched(comparison["environment"], recorded, open_session(replayed))
     lacks_hardware = any(row["group"] in ("gpu", "lab") for row in unmatched)
     return comparison | {

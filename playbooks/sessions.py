@@ -16,7 +16,8 @@ from gpulab.session.manifest import FILE, Manifest
 from gpulab.session.tables import Row
 from gpulab.units import format_time
 
-SWEEP, COMPARISON = "sweep.json", "comparison.json"
+SWEEP, TUNING, COMPARISON = "sweep.json", "tune.json", "comparison.json"
+OF_TRIALS = {"sweep": SWEEP, "tuning": TUNING}
 USUAL_FOLDER = "sessions"
 FIELDS = ("workload", "host", "gpu", "basis", "step_ns", "top_finding", "resume")
 UNREADABLE = (GpulabError, OSError, ValueError, LookupError, TypeError, AttributeError)
@@ -73,7 +74,8 @@ def _describe(folder: Path) -> Row:
     try:
         # The lock is tried first: a session that ends meanwhile has by then stored its state.
         is_live = is_in_use(folder)
-        row |= (_sweep if (folder / SWEEP).exists() else _session)(folder, is_live)
+        kind = next((kind for kind, file in OF_TRIALS.items() if (folder / file).exists()), None)
+        row |= _trials(folder, kind, is_live) if kind else _session(folder, is_live)
         return row | (_figures(folder) if (folder / SUMMARY).exists() else {})
     except UNREADABLE:
         return row | {"state": "damaged"}
@@ -103,10 +105,10 @@ def _figures(folder: Path) -> Row:
     }
 
 
-def _sweep(folder: Path, is_live: bool) -> Row:
-    sweep = json.loads((folder / SWEEP).read_bytes())
-    state = _state(str(sweep["state"]), is_live)
-    return {"kind": "sweep", "state": state, "workload": f"sweep of {sweep['workload']}"}
+def _trials(folder: Path, kind: str, is_live: bool) -> Row:
+    stored = json.loads((folder / OF_TRIALS[kind]).read_bytes())
+    state = _state(str(stored["state"]), is_live)
+    return {"kind": kind, "state": state, "workload": f"{kind} of {stored['workload']}"}
 
 
 def _state(stored: str, is_live: bool) -> str:

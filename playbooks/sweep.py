@@ -18,11 +18,13 @@ from gpulab.session.session import Session, open_session
 from playbooks import flags
 from playbooks.sessions import SWEEP, locate
 from playbooks.staging import builtin, secrets
-from playbooks.targets.connect import connect
 from playbooks.trials import advice, goals, rerun
 from playbooks.trials.grid import parse_grid
 from playbooks.trials.interruption import explaining_ctrl_c
-from playbooks.trials.variants import Variant
+from playbooks.trials.variants import FIX, Variant
+from playbooks.trials.versions import Versions
+from playbooks.tuning import fixes
+from playbooks.tuning.signs import Signs
 
 FORMAT_VERSION = 1
 STEPS_FOR_EACH_WORKER = 5
@@ -53,6 +55,7 @@ class Sweep:
         self.variants: list[Variant] = []
         self.taking_turns = 0  # how many of them ran in the same rounds as the first
         self.advice: dict[str, Any] | None = None
+        self.versions: Versions | None = None  # which prove the fixes of a program
         self.state = "running"
 
     @contextmanager
@@ -115,6 +118,8 @@ class Sweep:
         name = re.sub(r"[^a-z0-9]+", "-", f"{number:02} {label}".lower())[:64].strip("-")
         folder = self.folder / (name if repeat == 1 else f"{name}-run-{repeat}")
         variant.run(self.workload, self.plan, folder, self.price, self.request.yes)
+        if self.versions and variant.works and variant.changes and repeat == 1:
+            variant.prove(self.versions)
         if variant.has_failed:
             warn(variant.facts["problem"])
         self._save()
@@ -129,7 +134,9 @@ def run(workload: Workload | None, plan: Plan, request: Request) -> dict[str, An
     check_out_folder(request.out)
     sweep = Sweep(plan, request)
     if request.advice and not (workload or request.vary):
-        _try_advice(sweep, open_session(locate(request.advice)))
+        session = open_session(locate(request.advice))
+        model = session.manifest.workload.model
+        _try_switches(sweep, session, model) if model else _try_fixes(sweep, session)
     elif workload and (request.vary or request.goals) and not request.advice:
         variants = list(map(Variant, parse_grid(workload, plan, request.vary)))
         _span_the_workers(workload, request, variants)
@@ -144,13 +151,38 @@ def run(workload: Workload | None, plan: Plan, request: Request) -> dict[str, An
     return sweep.result
 
 
-def _try_advice(sweep: Sweep, session: Session) -> None:
-    request = sweep.request
-    if not (model := session.manifest.workload.model):
+def _try_fixes(sweep: Sweep, session: Session) -> None:
+    """Try each fix that the session of a command suggests, and then together those that help."""
+    request, signs = sweep.request, Signs(session)
+    findings = [finding["id"] for finding in session.summary["findings"]]
+    names = [n for n in fixes.suggested(signs) if n not in session.manifest.workload.fixes]
+    if not names or session.summary["steps"]["basis"] != "step":
         raise GpulabError(
-            "--advice needs a session of --model: gpulab does not change your own program.",
-            f"Make the change, profile again, and judge it with `{INVOKE} compare`.",
+            f"No fix answers this session's findings ({', '.join(findings) or 'it has none'}).",
+            f"Make a change of your own, profile again, and judge it with `{INVOKE} compare`.",
         )
+    workload, sweep.plan = rerun.in_place_of(session, sweep.plan, request.python, request.yes)
+    if request.steps:
+        workload.duration_seconds = None
+        flags.add_steps(workload, request.steps)
+    answered = {name: [f for f in findings if f in fixes.FIXES[name].answers] for name in names}
+    untried = [name for name in findings if not any(name in ids for ids in answered.values())]
+    sweep.advice = {"session": str(session.folder), "untried": untried}
+    say(f"Variants: at most {len(names) + 2}, each run {_times(sweep.plan.repeats)} and proved.")
+    with sweep.running(workload):
+        sweep.versions = Versions(workload, sweep.plan, sweep.folder / "proofs", request.yes)
+        sweep.versions.learn_from(signs)
+        sweep.measure([Variant({}), *(Variant({FIX: n}, ids) for n, ids in answered.items())])
+        together: list[str] = []
+        for row in sweep.result["rows"]:
+            if row["verdict"] == "faster" and row["outputs"] != "differ":
+                together = fixes.with_fix(together, row["changes"][FIX])
+        if len(together) > 1:
+            sweep.measure([Variant({FIX: "+".join(together)})])
+
+
+def _try_switches(sweep: Sweep, session: Session, model: str) -> None:
+    request = sweep.request
     fixed = builtin.parse_settings(model, request.settings)
     trials = advice.trials(session, fixed)
     findings = [finding["id"] for finding in session.summary["findings"]]
@@ -159,10 +191,7 @@ def _try_advice(sweep: Sweep, session: Session) -> None:
             f"No switch answers this session's findings ({', '.join(findings) or 'it has none'}).",
             f"Try some of your own: {INVOKE} sweep --model {model} --vary batch=1,8",
         )
-    rerun.check_runnable(session, request.yes)
-    again = _fit(session, sweep.plan, request.python)
-    workload, sweep.plan.device = again.workload, again.plan.device
-    sweep.plan.pod = sweep.plan.pod or again.plan.pod
+    workload, sweep.plan = rerun.in_place_of(session, sweep.plan, request.python, request.yes)
     workload.options |= fixed
     workload.duration_seconds = None
     flags.add_steps(workload, request.steps)
@@ -178,18 +207,6 @@ def _try_advice(sweep: Sweep, session: Session) -> None:
         together = advice.together(model, workload.options, sweep.result["rows"])
         if len(together) > 1:
             sweep.measure([Variant(together)])
-
-
-def _fit(session: Session, plan: Plan, python: str | None) -> rerun.Rerun:
-    recorded = session.manifest.host
-    in_pod = plan.model_copy(deep=True) if plan.pod else None
-    with connect(plan.host, start=True, plan=in_pod, like=session.manifest) as target:
-        if recorded and recorded.gpus and not target.facts.gpus:
-            raise GpulabError(
-                f"The session ran on the {recorded.gpus[0].name}, and this host has no GPU.",
-                f"Use a lab ({INVOKE} up), or --host USER@HOST.",
-            )
-        return rerun.fit(session.manifest, target, plan.host, plan.device, python)
 
 
 def _span_the_workers(workload: Workload, request: Request, variants: Sequence[Variant]) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gpulab_hook import sampler
+from gpulab_hook import sampler, tuned
 from gpulab_hook.probes import Probes
 from torch import distributed
 
@@ -130,6 +130,7 @@ def run(parser: Parser, make_job: Callable[[Options, Marks], Job]) -> None:
         folder = str(options.result.parent if options.result else Path.cwd())
         names = ["outputs", "peak_memory", *options.probe]
         probes = Probes(names, folder, lambda: job.outputs().as_json())
+        tuned.apply()
         job = make_job(options, marks)
         _take_steps(job, options, marks, probes)
         probes.prepare()  # a run that was resumed at its end has taken no step

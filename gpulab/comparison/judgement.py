@@ -10,6 +10,7 @@ from gpulab.comparison.timings import LOAD, MEDIAN_STEP, PROCESS, REQUEST, STEP,
 from gpulab.session.roles import is_untraced
 
 START_UP_JITTER_NS = 20e6
+OTHER_BATCH = 0.01
 
 # A load sent at a fixed rate has the same throughput on a slower server, so the first of these
 # that exists is checked too.
@@ -45,7 +46,12 @@ class Judgement:
     notes: list[str] = field(default_factory=list)
 
 
-def judge(before: Timings, after: Timings, interleaved: bool = False) -> Judgement:
+def judge(
+    before: Timings,
+    after: Timings,
+    interleaved: bool = False,
+    confidence: float = statistics.CONFIDENCE,
+) -> Judgement:
     if reason := why_incomparable(before, after):
         return Judgement("unclear", notes=[reason])
     notes = [CAVEATS[before.basis]] if before.basis in CAVEATS else []
@@ -53,13 +59,15 @@ def judge(before: Timings, after: Timings, interleaved: bool = False) -> Judgeme
         notes.append("These times were taken under a profiler, which slows code unevenly.")
     if _batches_differ(before, after):
         notes.append(
-            f"A step did {before.items_per_step:,} {before.item}s before and "
-            f"{after.items_per_step:,} after, so the verdict is on the time per {before.item}."
+            f"A step did {before.items_per_step:,.0f} {before.item}s before and "
+            f"{after.items_per_step:,.0f} after, so the verdict is on the time per {before.item}."
         )
         before, after = _per_item(before), _per_item(after)
 
     labels = [label for label in before.figures if label in after.figures]
-    figures = [_figure(label, before, after, interleaved) for label in labels]
+    figures = [
+        _figure(label, before, after, confidence if interleaved else None) for label in labels
+    ]
     if before == after and not interleaved:
         exact = [replace(figure, estimate=Estimate(1, 1, 1)) for figure in figures]
         return Judgement("same", exact, ["Both sides are the same measurement."])
@@ -71,7 +79,7 @@ def judge(before: Timings, after: Timings, interleaved: bool = False) -> Judgeme
 def gate(
     judgement: Judgement, limit: float
 ) -> Literal["passed", "failed", "undecided", "unjudged"]:
-    """Judge a gate, which fails on a real slowdown whose best estimate is above the limit."""
+    """Judge a gate, which passes only if it has ruled out a slowdown above the limit."""
     if not judgement.figures:
         return "unjudged"
     deciding = _deciding(judgement.figures)
@@ -79,6 +87,13 @@ def gate(
         return "failed"
     is_ruled_out = all(figure.estimate.high <= 1 + limit for figure in deciding)
     return "passed" if is_ruled_out and not _may_be_fixed_time(deciding[0]) else "undecided"
+
+
+def memory_gate(
+    before: Timings, after: Timings, limit: float
+) -> Literal["passed", "failed", "unjudged"]:
+    old, new = before.peak_memory_bytes, after.peak_memory_bytes
+    return "unjudged" if not (old and new) else "failed" if new > old * (1 + limit) else "passed"
 
 
 def why_incomparable(before: Timings, after: Timings) -> str | None:
@@ -101,8 +116,10 @@ def why_incomparable(before: Timings, after: Timings) -> str | None:
 
 
 def _batches_differ(before: Timings, after: Timings) -> bool:
-    counts = {before.items_per_step, after.items_per_step}
-    return before.basis == "step" and before.item == after.item and all(counts) and len(counts) > 1
+    """Say whether a step did another amount of work."""
+    old, new = before.items_per_step, after.items_per_step
+    is_alike = before.basis == "step" and before.item == after.item
+    return bool(is_alike and old and new and abs(new / old - 1) > OTHER_BATCH)
 
 
 def _per_item(side: Timings) -> Timings:
@@ -113,14 +130,15 @@ def _per_item(side: Timings) -> Timings:
     return replace(side, figures={f"time per {side.item}": scaled, STEP: steps})
 
 
-def _figure(label: str, before: Timings, after: Timings, interleaved: bool) -> Figure:
+def _figure(label: str, before: Timings, after: Timings, in_turns: float | None) -> Figure:
+    """`in_turns` is the confidence, for sides that took turns."""
     centre: statistics.Centre = median if label == MEDIAN_STEP else fmean
     sides = before.figures[label], after.figures[label]
-    if interleaved:
-        estimate = statistics.paired(*sides, centre)
+    if in_turns:
+        estimate = statistics.paired(*sides, centre, in_turns)
     else:
         jitter = START_UP_JITTER_NS if label in (PROCESS, LOAD) else 0
-        estimate = statistics.apart(*sides, centre, jitter)
+        estimate = statistics.apart(*sides, centre, jitter, (before.unsteady, after.unsteady))
     before_ns, after_ns = (statistics.typical(side, centre) for side in sides)
     return Figure(label, before_ns, after_ns, estimate)
 

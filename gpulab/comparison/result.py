@@ -2,9 +2,10 @@
 
 import os
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from gpulab.analysis import basis, hotspots
 from gpulab.analysis.flame import Graph
 from gpulab.analysis.steps import step_figures
 from gpulab.comparison import changes, environment, statistics
@@ -17,7 +18,8 @@ FORMAT_VERSION = 1
 ALIKE_PERIODS = 1.1  # in their number of kernels
 OF_PERIODS = "Neither file marks steps, so a step here is one round of the kernels that repeat."
 USUAL_ROUNDS = 10
-INPUTS = {"command", "load", "env", "python", "data", "code"}
+OTHER_WORK = 1.15
+INPUTS = {"command", "load", "env", "python", "data", "code", "fixes"}
 
 Named = Session | str | os.PathLike[str]
 
@@ -66,8 +68,25 @@ def require_finished_pass(session: Session) -> None:
 
 
 def stored_evidence(before: Session, after: Session) -> Evidence:
-    timings = timings_of_both(before, after)
-    return Evidence(*timings, judge(*timings))
+    """Judge by the stored times. A busy host cannot explain a change that the work bears out."""
+    old, new = timings_of_both(before, after)
+    trusting = replace(old, unsteady=0), replace(new, unsteady=0)
+    judgement = judge(*trusting)
+    if judgement.verdict not in _verdicts_of_the_work(before, after):
+        judgement = judge(old, new)
+    return Evidence(old, new, judgement)
+
+
+def _verdicts_of_the_work(before: Session, after: Session) -> set[str]:
+    """Say which way GPU time, and the numbers of kernels and of operators, have clearly moved."""
+    sides = []
+    for session in (before, after):
+        steps = step_figures(session)
+        operators = None if steps["kernels"] else hotspots.operator_figures(session)
+        count = operators and basis.of_host(session, "operators").mean(operators["count"])
+        sides.append([steps["gpu_busy_ns"], steps["kernels"], count])
+    ratios = [new / old for old, new in zip(*sides, strict=True) if old and new]
+    return {"slower" if r > 1 else "faster" for r in ratios if max(r, 1 / r) > OTHER_WORK}
 
 
 def describe(
@@ -118,6 +137,7 @@ def _side(session: Session, timings: Timings) -> dict[str, object]:
         "basis": timings.basis,
         "timed_by": timings.timed_by,
         "processes": timings.processes,
+        "peak_memory_bytes": timings.peak_memory_bytes,
     }
 
 

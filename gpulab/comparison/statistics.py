@@ -22,6 +22,7 @@ SAME_WITHIN = 0.03
 PROCESS_NOISE = 0.06  # between the processes of a session; fades as they are measured
 SESSION_DRIFT = 0.04  # of a whole session, which no number of repeats within it reveals
 DRIFT_PER_SPREAD = 0.5  # or this much of the measured spread, if that is more
+BUSY_HOST = 0.4  # between sessions, of the time that is spent on a core or waiting for one
 ROUNDS_BIAS = 0.005  # what follows a side through every round, such as its memory layout
 
 # A lone process is cut into this many stretches, to see how far the host wanders meanwhile.
@@ -59,22 +60,37 @@ def apart(
     after: Sequence[Process],
     centre: Centre = median,
     jitter: float = 0,
+    unsteady: tuple[float, float] = (0, 0),
 ) -> Estimate:
     """Compare sessions that ran one after the other: Welch's interval, plus the allowances.
 
     `jitter` is noise of a fixed size, in the unit of the times, such as that of starting up.
+    `unsteady` is the share of each side's time that other load on the host could have stretched.
     """
     change = math.log(typical(after, centre) / typical(before, centre))
-    return _estimate(change, [*_doubts(before, centre, jitter), *_doubts(after, centre, jitter)])
+    doubts = [*_doubts(before, centre, jitter), *_doubts(after, centre, jitter)]
+    return _estimate(change, doubts + [_Variance((BUSY_HOST * share) ** 2) for share in unsteady])
 
 
 def paired(
-    before: Sequence[Process], after: Sequence[Process], centre: Centre = median
+    before: Sequence[Process],
+    after: Sequence[Process],
+    centre: Centre = median,
+    confidence: float = CONFIDENCE,
 ) -> Estimate:
     """Compare two or more rounds in random order, where drift cancels, by a paired t-interval."""
     changes = [math.log(centre(a) / centre(b)) for b, a in zip(before, after, strict=True)]
     measured = _Variance(variance(changes) / len(changes), len(changes) - 1)
-    return _estimate(fmean(changes), [measured, _Variance(ROUNDS_BIAS**2)])
+    return _estimate(fmean(changes), [measured, _Variance(ROUNDS_BIAS**2)], confidence)
+
+
+def is_hopeless(
+    estimate: Estimate, rounds: int, most: int, confidence: float, against: float
+) -> bool:
+    """Say whether, at this spread, even the most rounds would leave the answer open."""
+    narrowing = student(most - 1, confidence) / student(rounds - 1, confidence)
+    margin = math.log(estimate.high / estimate.ratio) * narrowing * math.sqrt(rounds / most)
+    return margin > max(abs(math.log(estimate.ratio / against)), math.log1p(SAME_WITHIN))
 
 
 def typical(processes: Sequence[Process], centre: Centre = median) -> float:
@@ -83,11 +99,11 @@ def typical(processes: Sequence[Process], centre: Centre = median) -> float:
 
 
 @functools.cache
-def student(freedom: int) -> float:
-    """Find Student's t for CONFIDENCE. atan(t / √freedom) has the density cos^(freedom-1)."""
+def student(freedom: int, confidence: float = CONFIDENCE) -> float:
+    """Find Student's t. atan(t / √freedom) has the density cos^(freedom-1)."""
     edges = np.linspace(0, math.pi / 2, 20_001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE, mass / mass[-1], edges[1:]))
+    return math.sqrt(freedom) * math.tan(np.interp(confidence, mass / mass[-1], edges[1:]))
 
 
 def _doubts(processes: Sequence[Process], centre: Centre, jitter: float) -> list[_Variance]:
@@ -124,9 +140,9 @@ def _cut(steps: Process, count: int) -> list[Process]:
     return [steps[len(steps) * i // count : len(steps) * (i + 1) // count] for i in range(count)]
 
 
-def _estimate(change: float, doubts: list[_Variance]) -> Estimate:
+def _estimate(change: float, doubts: list[_Variance], confidence: float = CONFIDENCE) -> Estimate:
     total = sum(doubt.value for doubt in doubts)
     # Satterthwaite's degrees of freedom, rounded down.
     inverse = sum((doubt.value / total) ** 2 / doubt.freedom for doubt in doubts)
-    margin = student(int(1 / max(inverse, 0.001))) * math.sqrt(total)
+    margin = student(int(1 / max(inverse, 0.001)), confidence) * math.sqrt(total)
     return Estimate(*(math.exp(change + offset) for offset in (0, -margin, margin)))

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from gpulab.analysis.blind_spots import recorded_ns
-from gpulab.analysis.steps import STEP_TIMES
-from gpulab.comparison.statistics import Process
+from gpulab.analysis.steps import STEP_TIMES, step_figures
+from gpulab.comparison.statistics import Process, typical
+from gpulab.session.batches import batch_of
 from gpulab.session.roles import Role, is_untraced, kind_name, source_of
 from gpulab.session.session import Session
 from gpulab.session.step_clocks import baseline_ends_early
@@ -22,6 +24,7 @@ LOAD_FIGURES = {
     "p95 latency": "p95_ns",
     "p99 latency": "p99_ns",
 }
+USAGE = "SELECT max(cpu_share) AS cpu_share, max(peak_memory_bytes) AS peak FROM {}.usage"
 KERNEL_TIME = """
 SELECT coalesce(sum(duration_ns), (SELECT sum(total_ns) FROM {name}.kernel_totals))
 FROM {name}.kernels
@@ -33,9 +36,15 @@ class Timings:
     basis: str  # step, load, whole-process, span, kernel-time or windows
     timed_by: str  # baseline, or the profiler's pass
     figures: dict[str, list[Process]]  # nanoseconds; the most telling figure comes first
-    items_per_step: int | None = None
+    items_per_step: float | None = None
     item: str = "item"
     load: str | None = None
+    unsteady: float = 0  # the share of these times that a busier host would have stretched
+    peak_memory_bytes: int | None = None
+
+    @property
+    def mean_step_ns(self) -> float:
+        return typical(self.figures[STEP], fmean)
 
     @property
     def processes(self) -> int:
@@ -68,9 +77,27 @@ def timings(session: Session, profiler: str | None = None) -> Timings:
     )
     names = [profiler] if profiler else untraced or finished_passes(session)[:1]
     each = [_of_pass(session, name) for name in names]
-    workload = session.manifest.workload
-    items, item = workload.details.get("items_per_step"), workload.details.get("item", "item")
-    return replace(pooled(each), load=workload.load, items_per_step=items, item=item)
+    batch, timed = batch_of(session), pooled(each)
+    items, item = (batch.samples, "sample") if batch and batch.samples else (None, "item")
+    if batch and not items:
+        items, item = batch.tokens, "token"
+    (usage,) = session.query(USAGE.format(next(iter(session.baselines), "main")))
+    return replace(
+        timed,
+        load=session.manifest.workload.load,
+        items_per_step=items,
+        item=session.manifest.workload.details.get("item", item),
+        unsteady=_unsteady_share(session, timed, usage["cpu_share"]),
+        peak_memory_bytes=usage["peak"],
+    )
+
+
+def _unsteady_share(session: Session, timed: Timings, cpu_share: float | None) -> float:
+    """Time in which a GPU works, or the program sleeps, does not depend on the host's load."""
+    if timed.basis == "kernel-time":
+        return 0
+    busy = step_figures(session)["gpu_busy_share"] if session.work.lanes else None
+    return min(1 - (busy or 0), 1 if cpu_share is None else cpu_share)
 
 
 def pooled(runs: Sequence[Timings]) -> Timings:
@@ -80,7 +107,8 @@ def pooled(runs: Sequence[Timings]) -> Timings:
         for label in runs[0].figures
         if all(label in run.figures for run in runs)
     }
-    return replace(runs[0], figures=figures)
+    peaks = [run.peak_memory_bytes for run in runs if run.peak_memory_bytes]
+    return replace(runs[0], figures=figures, peak_memory_bytes=max(peaks, default=None))
 
 
 def of_steps(processes: list[Process], timed_by: str = "baseline") -> Timings:

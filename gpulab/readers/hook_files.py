@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gpulab.readers.trace import PATTERN, Trace
 from gpulab.session.step_names import FOUND_STEP
-from gpulab.session.tables import Row, TableWriter
+from gpulab.session.tables import COLUMNS, Row, TableWriter
 
 RESULT = "result.json"  # a built-in workload's
 FOUND_STEPS = "steps-*.jsonl"
@@ -40,8 +40,11 @@ def read_pass(folder: Path, tables: TableWriter) -> None:
         process = trace.process_with(path.stem.partition("-")[2]).number
         for event in json_lines(path):
             tables.add("events", process=process, **event | {"stack": trace.stack(event["stack"])})
-    for path in folder.glob(PROBED):
-        if batch := json.loads(path.read_bytes()).get("batch"):
+    for path in (*folder.glob(PROBED), *folder.glob(RESULT)):
+        found = json.loads(path.read_bytes())
+        if "peak_memory_bytes" in found:
+            tables.add("usage", **{key: found.get(key) for key in COLUMNS["usage"]})
+        if (batch := found.get("batch")) and path.name != RESULT:
             tables.add("batches", pid=int(path.stem.partition("-")[2]), **batch)
     for path in folder.glob("no-samples.txt"):
         tables.add("warnings", message=f"The CPU was not sampled: {path.read_text()}.")

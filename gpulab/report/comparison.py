@@ -14,7 +14,7 @@ from gpulab.progress import new_console, plain
 from gpulab.report import links
 from gpulab.report.document import FORMATS, render_page
 from gpulab.session.tables import Row
-from gpulab.units import format_time
+from gpulab.units import format_bytes, format_speedup, format_time
 
 Comparison = dict[str, Any]
 
@@ -34,9 +34,14 @@ ON_CPU = ("ranges", "operators")
 SUBJECT_KINDS = {"kernels": "kernel", "copies": "copy", "ranges": "range", "operators": "operator"}
 GATES = {
     "passed": "Gate passed: a slowdown above {limit} is ruled out.",
-    "undecided": "Gate passed, undecided: a slowdown above {limit} is neither shown nor ruled out.",
+    "undecided": "Gate undecided: a slowdown above {limit} is neither shown nor ruled out.",
     "failed": "Gate failed: AFTER is slower, at the best estimate by more than {limit}.",
     "unjudged": "Gate failed: these sessions cannot show whether AFTER is slower.",
+}
+MEMORY_GATES = {
+    "passed": "Memory gate passed: the peak {change}, which is within {limit}.",
+    "failed": "Memory gate failed: the peak {change}, which is more than {limit}.",
+    "unjudged": "Memory gate failed: it needs the baseline passes of two PyTorch programs.",
 }
 UNLIKE = {
     "only_before": "only before",
@@ -53,19 +58,19 @@ def render(comparison: Comparison, flame: Graph | None) -> str:
         data={"flame": flame},
         comparison=comparison,
         has_flame=bool(flame),
-        headline=_headline(comparison),
-        method=_method(comparison),
-        gate=_gate(comparison),
+        headline=headline(comparison),
+        method=method(comparison),
+        gates=gates(comparison),
         kernels=_kernels(comparison),
         sections=SECTIONS,
         reports={
             side: links.to_report(Path(comparison[side]["session"]), Path(comparison["page"]))
             for side in ("before", "after")
         },
-        basis=_basis,
+        basis=basis,
         subject_of=_subject,
-        signed_time=_signed_time,
-        ratio=_ratio,
+        signed_time=signed_time,
+        speedup=_speedup,
         shown=_shown,
     )
 
@@ -77,8 +82,8 @@ def print_comparison(comparison: Comparison, with_environment: bool = True) -> N
         if text:
             console.print(plain(text), style=style, soft_wrap=True)
 
-    line(f"\n{_headline(comparison)}", f"bold {COLOURS[comparison['verdict']]}")
-    line(_method(comparison), "dim")
+    line(f"\n{headline(comparison)}", f"bold {COLOURS[comparison['verdict']]}")
+    line(method(comparison), "dim")
     for figure in comparison["figures"][1:]:
         line(f"  {figure['label']}: {_movement(figure)}")
     for note in comparison["notes"]:
@@ -90,13 +95,13 @@ def print_comparison(comparison: Comparison, with_environment: bool = True) -> N
     for key, title in SECTIONS.items():
         if rows := [row for row in changes.get(key, [])[:ROWS] if row["change_ns"]]:
             console.print()
-            console.print(_table(f"{title}, {_basis(changes, key)}", rows, console.width))
+            console.print(_table(f"{title}, {basis(changes, key)}", rows, console.width))
     if kernels := _kernels(comparison):
         line(f"\n{kernels}")
     if with_environment and comparison["environment"]:
         print_differences("What else differs", comparison["environment"])
     line(f"\nPage: {comparison['page']}")
-    line(_gate(comparison), "bold" if comparison["ok"] else "bold red")
+    line("\n".join(gates(comparison)), "bold" if comparison["ok"] else "bold red")
 
 
 def print_differences(title: str, differences: list[Difference]) -> None:
@@ -108,7 +113,7 @@ def print_differences(title: str, differences: list[Difference]) -> None:
         print(f"  and {len(differences) - MOST_DIFFERENCES} more, on the page")
 
 
-def _basis(changes: Row, key: str) -> str:
+def basis(changes: Row, key: str) -> str:
     """Name the basis of one kind of change. All of the GPU's work has the same."""
     if key in ON_CPU:
         return f"per {changes['per']}, all threads"
@@ -121,7 +126,7 @@ def _subject(key: str, row: Row) -> str:
     return subject(SUBJECT_KINDS[key], row["name"])
 
 
-def _headline(comparison: Comparison) -> str:
+def headline(comparison: Comparison) -> str:
     verdict = comparison["verdict"].capitalize()
     if not comparison["figures"]:
         return f"{verdict}: these sessions have no timing in common."
@@ -131,15 +136,20 @@ def _headline(comparison: Comparison) -> str:
 
 def _movement(figure: Row) -> str:
     times = f"{format_time(figure['before_ns'])} -> {format_time(figure['after_ns'])}"
-    return f"{times}, {_ratio(figure['ratio'])} ({' to '.join(map(_ratio, figure['interval']))})"
+    return f"{times}, {_speedup(figure)}"
 
 
-def _method(comparison: Comparison) -> str | None:
+def _speedup(figure: Row) -> str:
+    low, high = figure["interval"]
+    return format_speedup(1 / figure["ratio"], 1 / high, 1 / low)
+
+
+def method(comparison: Comparison) -> str | None:
     if not comparison["figures"] or comparison["interval"] == [1, 1]:
         return None
     interval = f"{comparison['confidence']:.0%} interval"
     if comparison["rounds"]:
-        return f"{interval}, from {comparison['rounds']} rounds in random order."
+        return f"{interval}, from {comparison['rounds']} rounds in which the two took turns."
     before, after = (comparison[side]["processes"] for side in ("before", "after"))
     return (
         f"{interval}, from {before} process{'' if before == 1 else 'es'} before and {after} after, "
@@ -147,9 +157,14 @@ def _method(comparison: Comparison) -> str | None:
     )
 
 
-def _gate(comparison: Comparison) -> str | None:
-    gate = comparison["gate"]
-    return GATES[gate["state"]].format(limit=f"{100 * gate['fail_above']:g}%") if gate else None
+def gates(comparison: Comparison) -> list[str]:
+    peaks = (format_bytes(comparison[s]["peak_memory_bytes"] or 0) for s in ("before", "after"))
+    change = "went from {} to {}".format(*peaks)
+    return [
+        texts[gate["state"]].format(limit=f"{100 * gate['fail_above']:g}%", change=change)
+        for key, texts in (("gate", GATES), ("memory_gate", MEMORY_GATES))
+        if (gate := comparison[key])
+    ]
 
 
 def _kernels(comparison: Comparison) -> str | None:
@@ -175,7 +190,7 @@ def _table(title: str, rows: list[Row], width: int) -> Table:
             Text(plain(row.get("short_name") or row["name"])),
             format_time(row["before_ns"]),
             format_time(row["after_ns"]),
-            _signed_time(row["change_ns"]),
+            signed_time(row["change_ns"]),
             Text(_counts(row), "dim"),
         )
     return table
@@ -188,11 +203,7 @@ def _counts(row: Row) -> str:
     return "" if before == after else f"{before} -> {after} calls"
 
 
-def _ratio(ratio: float) -> str:
-    return f"{ratio:.3f}x" if ratio < 1.1 else f"{ratio:,.2f}x"
-
-
-def _signed_time(ns: float) -> str:
+def signed_time(ns: float) -> str:
     return f"+{format_time(ns)}" if ns > 0 else format_time(ns)
 
 

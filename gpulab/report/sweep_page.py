@@ -13,7 +13,7 @@ from gpulab.report.document import FORMATS, render_page
 from gpulab.report.goal import Result
 from gpulab.report.wording import label
 from gpulab.session.tables import Row
-from gpulab.units import format_bytes, format_time
+from gpulab.units import format_bytes, format_speedup, format_time
 
 PAGE = links.SWEEP_PAGE
 BAR_WIDTH = 30
@@ -46,8 +46,7 @@ def measures(result: Result) -> list[Column]:
 def gain(row: Row) -> str:
     if row["gain"] is None:
         return ""
-    low, high = row["interval"]
-    return f"{row['gain']:.3g}x ({low:.3g}-{high:.3g})"
+    return format_speedup(row["gain"], *row["interval"])
 
 
 def outcome(row: Row) -> str:
@@ -84,7 +83,7 @@ def verdict(result: Result) -> str:
         proviso = " with the same outputs" if faster else ""
         return f"No variant is clearly faster than {first}{proviso}."
     best = max(sound, key=lambda row: row["gain"])
-    gained = f"{label(best['changes'])} has {best['gain']:.3g} times the throughput of {first}"
+    gained = f"{label(best['changes'])} is {gain(best)}, against {first}"
     return f"{gained}{', in one run each' if result['repeats'] == 1 else ''}."
 
 

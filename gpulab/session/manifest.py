@@ -105,6 +105,7 @@ class Workload(Options):
     steps: Annotated[int | None, Option("steps", None)] = None
     duration_seconds: Annotated[int | None, Option("duration", None, text=SECONDS)] = None
     warmup: Annotated[int | None, Option("warmup", None)] = None
+    fixes: Annotated[list[str], Option("fix", None)] = []
     samples_per_step: Annotated[int | None, Option("samples-per-step", None)] = None
     tokens_per_step: Annotated[int | None, Option("tokens-per-step", None)] = None
     file: Annotated[str | None, RECORDED] = None
@@ -176,6 +177,7 @@ class Plan(Options):
     device: Annotated[str | None, Option("device", None)] = None
     passes: Annotated[list[str], Option("passes", None, text=",".join)] = []
     optional: Annotated[list[str], OF_ONE_RUN] = []  # not asked for, so they may fail
+    best_steps: Annotated[str | None, RECORDED] = None  # so that no better ones are waited for
     repeats: Annotated[int, Option("repeats", None)] = 1  # the passes baseline, baseline2, ...
     timeout_seconds: Annotated[int, Option("timeout", None, text=SECONDS)] = 3600
     nsys_args: Annotated[

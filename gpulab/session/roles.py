@@ -37,6 +37,7 @@ SOURCES = {
         extra_tables=("allocations",),
     ),
     "sample": Source(Role.EXTRA, "gpulab's sampler", ("samples", "events"), is_our_tracer=True),
+    "proof": Source(Role.EXTRA, "gpulab's record of its results"),
     "ncu": Source(Role.COUNTERS, "Nsight Compute", ("kernels", "counters", "rules")),
 }
 

@@ -71,6 +71,7 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "bytes": LONG,
     },
     "collectives": {**_SPAN, "thread": LONG, "name": TEXT, "bytes": LONG},
+    "usage": {"cpu_share": REAL, "peak_memory_bytes": LONG},
     "batches": {"pid": LONG, "samples": REAL, "tokens": REAL, "each_call": LONG, "read_from": TEXT},
     "samples": {**_SPAN, "thread": LONG, "state": TEXT, "holds_gil": FLAG, "stack": INT},
     "events": {**_SPAN, "thread": LONG, "kind": TEXT, "detail": TEXT, "stack": INT},

@@ -44,8 +44,9 @@ def _is_repository(folder: Path) -> bool:
     return os.path.isfile(folder / ".git") or os.path.exists(folder / ".git/HEAD")  # noqa: PTH110, PTH113
 
 
-def commit(folder: Path) -> str | None:
-    return (_git(folder, "rev-parse", "--verify", "HEAD") or "").strip() or None
+def commit(folder: Path, revision: str = "HEAD") -> str | None:
+    found = _git(folder, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+    return (found or "").strip() or None
 
 
 def has_changed_tracked_files(folder: Path) -> bool:

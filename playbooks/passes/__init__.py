@@ -7,6 +7,7 @@ from gpulab.session.roles import kind_name
 from playbooks.passes.kind import PassKind
 from playbooks.passes.ncu import NCU
 from playbooks.passes.nsys import NSYS
+from playbooks.passes.proof import PROOF
 from playbooks.passes.pytorch import TORCH
 from playbooks.passes.tracer import BASELINE, SAMPLE, TRACE
 
@@ -15,6 +16,7 @@ PASSES = {
     "baseline": BASELINE,
     "trace": TRACE,
     "sample": SAMPLE,
+    "proof": PROOF,
     "torch": TORCH,
     "nsys": NSYS,
     "ncu": NCU,

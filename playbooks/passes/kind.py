@@ -128,6 +128,7 @@ def workload_run(
         "steps": steps,
         "duration_seconds": None if steps else duration,
         "source": context.step_source,
+        "best": context.plan.best_steps,
         "probes": probes,
         "marks_steps": marks_steps,
         "step_name": step_names.STEP,

@@ -25,9 +25,17 @@ from playbooks.passes.kind import Context, hook_files
 from playbooks.passes.output import end_of
 from playbooks.staging import secrets
 from playbooks.targets.target import Target
+from playbooks.tuning import fix_file
+from playbooks.tuning.fixes import parse as parse_fixes
 
 NO_OTHER_TOOL = dict.fromkeys(
-    ["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH", "GPULAB_HOOK", "GPULAB_SAMPLER"]
+    [
+        "CUDA_INJECTION64_PATH",
+        "NVTX_INJECTION64_PATH",
+        "GPULAB_HOOK",
+        "GPULAB_SAMPLER",
+        "GPULAB_FIXES",
+    ]
 )
 RUNNING, UNFETCHED = "running", "unfetched"
 
@@ -148,6 +156,8 @@ def _run_on_host(run: Run, name: str, context: Context, show: OnLine) -> Status:
     manifest.save(Path(run.plan.folder))
     env = {"PYTHONUNBUFFERED": "1", **NO_OTHER_TOOL, **program.env}
     env |= {"CUDA_VISIBLE_DEVICES": device} if device else {}
+    if fixes := manifest.workload.fixes:
+        env["GPULAB_FIXES"] = fix_file.source(parse_fixes(fixes))
     job = secrets.filled_in(job, manifest.workload) | {
         "env": env | secrets.values(manifest.workload),
         "secrets": manifest.workload.secrets,

@@ -60,7 +60,7 @@ def _nothing_to_sample(context: Context) -> str | None:
 BASELINE = PassKind(
     _baseline,
     read_pass,
-    probes=["peak_memory", "batches"],
+    probes=["peak_memory", "batches", "fixes", "cpu_use"],
     usual_on=["gpu", "cpu"],
     uses_tracer=True,
 )

@@ -32,6 +32,12 @@ def remember(manifest: Manifest) -> None:
         write_file(_note(manifest), json.dumps(_place(manifest)))
 
 
+def is_own(manifest: Manifest) -> bool:
+    """Say whether this user recorded the session, as it is, on the host that it names."""
+    note = _note(manifest)
+    return note.exists() and note.read_text() == json.dumps(_place(manifest))
+
+
 def agree_to_run(folder: Path, manifest: Manifest, yes: bool) -> None:
     """Ask for consent to run a session on a host of the user's choosing, unless it is their own."""
     _agree(folder, manifest, _actions(manifest), _note(manifest).exists(), yes)
@@ -39,9 +45,8 @@ def agree_to_run(folder: Path, manifest: Manifest, yes: bool) -> None:
 
 def agree_to_resume(folder: Path, manifest: Manifest, yes: bool) -> None:
     """Ask for consent to resume a session on the host that it names, unless it is their own."""
-    note, place = _note(manifest), _place(manifest)
-    if not (note.exists() and note.read_text() == json.dumps(place)):
-        _agree(folder, manifest, _actions(manifest) | place, False, yes)
+    if not is_own(manifest):
+        _agree(folder, manifest, _actions(manifest) | _place(manifest), False, yes)
 
 
 def _agree(folder: Path, manifest: Manifest, actions: dict[str, str], own: bool, yes: bool) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpulab.analysis.steps import step_figures
 from gpulab.comparison.environment import working_folder
 from gpulab.errors import INVOKE, GpulabError, HostUnreachable
 from gpulab.hosts.local import LocalHost
@@ -13,6 +14,7 @@ from gpulab.session.session import Session
 from playbooks import passes
 from playbooks.staging import consent, models, secrets
 from playbooks.targets import devices
+from playbooks.targets.connect import connect
 from playbooks.targets.target import Target
 
 
@@ -34,6 +36,30 @@ def check_runnable(session: Session, yes: bool) -> None:
         models.describe(workload.model, None, [f"{k}={v}" for k, v in workload.options.items()])
     consent.agree_to_run(session.folder, session.manifest, yes)
     secrets.values(workload)
+
+
+def in_place_of(
+    session: Session, plan: Plan, python: str | None, yes: bool
+) -> tuple[Workload, Plan]:
+    """Return a session's workload, and this plan with its folder, device and pod."""
+    check_runnable(session, yes)
+    recorded = session.manifest.host
+    in_pod = plan.model_copy(deep=True) if plan.pod else None
+    with connect(plan.host, start=True, plan=in_pod, like=session.manifest) as target:
+        if recorded and recorded.gpus and not target.facts.gpus:
+            raise GpulabError(
+                f"The session ran on the {recorded.gpus[0].name}, and this host has no GPU.",
+                f"Use a lab ({INVOKE} up), or --host USER@HOST.",
+            )
+        again = fit(session.manifest, target, plan.host, plan.device, python)
+    own = {"cwd": again.plan.cwd, "device": again.plan.device, "pod": plan.pod or again.plan.pod}
+    return again.workload, plan.model_copy(update=own)
+
+
+def best_steps(session: Session) -> str | None:
+    """Name what the hook took for steps, so that another run does not wait for better ones."""
+    found = step_figures(session)["found_by"]
+    return found.partition(", at ")[0] if found else None
 
 
 def fit(

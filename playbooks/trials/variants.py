@@ -15,7 +15,7 @@ from gpulab.comparison.judgement import START_UP_JITTER_NS
 from gpulab.comparison.statistics import Process
 from gpulab.comparison.timings import LOAD, PROCESS, REQUEST, STEP, Timings, pooled, timings
 from gpulab.errors import GpulabError
-from gpulab.readers.hook_files import PROBED, RESULT
+from gpulab.readers.hook_files import RESULT
 from gpulab.remote.runner.control import LOG
 from gpulab.session.manifest import Plan, Workload
 from gpulab.session.session import open_session
@@ -25,8 +25,12 @@ from playbooks.passes.outcome import OUT_OF_GPU_MEMORY, NothingCaptured
 from playbooks.profile import profile
 from playbooks.staging import builtin
 from playbooks.trials.price import gpu_of, price_of
+from playbooks.trials.versions import Version, Versions
+from playbooks.tuning.agreement import IDENTICAL, NOT_PROVED, WITHIN_ROUNDING
 
 PLACES = ("device", "host")
+FIX = "fix"  # the change whose value is some fixes, joined by +
+PROVED = {IDENTICAL: "same", WITHIN_ROUNDING: "close", NOT_PROVED: "differ"}
 SELECTED_LAB = "lab"
 OUT_OF_MEMORY = re.compile(
     f"(?i)out of memory|can't allocate memory|is too large for|ALLOC_FAILED|{OUT_OF_GPU_MEMORY}"
@@ -56,6 +60,7 @@ class Variant:
     runs: list[Timings] = field(default_factory=list)
     facts: Row = field(default_factory=dict)  # of its row: all but the times
     outputs: dict[str, Any] | None = None
+    proved: str | None = None  # how a fix's results compare with the original's
 
     @property
     def has_failed(self) -> bool:
@@ -82,6 +87,16 @@ class Variant:
             workload.code = changed.code.model_copy(update={"host_folder": None})
         if folder.exists():
             self.sessions.append(folder.name)
+
+    def prove(self, versions: Versions) -> None:
+        version = Version([*versions.original.fixes, *self.changes[FIX].split("+")])
+        try:
+            version.add(open_session(versions.folder.parent / self.sessions[0]))
+            if not version.applied.keys() >= set(version.fixes):
+                raise GpulabError("The fix found nothing to change.", "")
+            self.proved = PROVED[versions.prove(version).verdict]
+        except GpulabError as error:
+            self.facts |= {"state": "failed", "problem": error.cause}
 
     def row(self, reference: "Variant", took_turns: bool) -> Row:
         """Return its row, with its gain over the reference and whether it computes the same."""
@@ -110,7 +125,7 @@ class Variant:
             "gain": 1 / estimate.ratio,
             "interval": [1 / estimate.high, 1 / estimate.low],
             "verdict": estimate.verdict,
-            "outputs": outputs,
+            "outputs": self.proved or outputs,
         }
 
     def _read(self, folder: Path, typed_price: float | None) -> None:
@@ -125,20 +140,17 @@ class Variant:
                 "Its runs timed no known amount of work.", "Mark the program's steps."
             )
         price, (gpu, profile) = price_of(manifest, typed_price), gpu_of(manifest)
-        here = folder / session.baselines[0]
-        files = [*here.glob(RESULT), *here.glob(PROBED)]
-        results = [json.loads(path.read_bytes()) for path in files]
         self.facts = {
             "state": "ok",
             "workload": manifest.workload.label,
             "gpu": manifest.workload.details.get("gpu", gpu),
             "slice": profile,
             "price": vars(price) if price else None,
-            "peak_memory_bytes": max((r["peak_memory_bytes"] for r in results), default=None),
+            "peak_memory_bytes": self.runs[-1].peak_memory_bytes,
         }
         if manifest.workload.model:
-            self.outputs = results[0]["outputs"]
-            self.facts["finite"] = results[0]["outputs"]["finite"]
+            outputs = json.loads((folder / "baseline" / RESULT).read_bytes())["outputs"]
+            self.outputs, self.facts["finite"] = outputs, outputs["finite"]
 
     def _item_times(self) -> tuple[str, list[Process]]:
         """Return what it works through, and for each process the times that one such item took."""
@@ -179,7 +191,8 @@ def _changed(workload: Workload, plan: Plan, changes: Changes) -> tuple[Workload
     places = {name: value for name, value in changes.items() if name in PLACES}
     workload = workload.model_copy(deep=True)
     settings = workload.options if workload.model else workload.env
-    settings |= {name: value for name, value in changes.items() if name not in places}
+    settings |= {name: value for name, value in changes.items() if name not in (*places, FIX)}
+    workload.fixes += changes[FIX].split("+") if FIX in changes else []
     plan = Plan.model_validate(plan.model_dump(exclude={"id", "repeats"}) | places)
     plan.host = None if plan.host == SELECTED_LAB else plan.host
     return workload, plan

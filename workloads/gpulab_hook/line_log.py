@@ -27,7 +27,7 @@ import torch
 from gpulab_hook import call_stacks, module_names
 from gpulab_hook.patching import hide_from_compiler
 
-MODULE_CALL = torch.nn.Module.__call__.__code__
+MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 SKIP, PAUSE, CALLS, LINES = range(4)
 PAUSES = re.compile(r"^<frozen importlib|/torch/_dynamo/convert_frame\.py$")
 # The parts of PyTorch that tell the phase of a step.

@@ -74,4 +74,8 @@ if "GPULAB_EXITS" in os.environ:
     exit_note.watch(os.environ["GPULAB_EXITS"], bool(os.environ.pop("GPULAB_WATCHED", None)))
 if "GPULAB_HOOK" in os.environ:
     watch_frameworks(json.loads(os.environ["GPULAB_HOOK"]))
+if "GPULAB_FIXES" in os.environ:
+    from gpulab_hook import patching, tuned
+
+    patching.on_import("torch", tuned.apply)
 run_the_one_we_hide()

@@ -32,6 +32,7 @@ class Settings(TypedDict, total=False):
     steps: int | None
     duration_seconds: int | None
     source: str | None
+    best: str | None  # the best source that another session of the program has found
     probes: list[str]
     marks_steps: bool  # with NVTX, for a profiler that does not read our files
     step_name: str

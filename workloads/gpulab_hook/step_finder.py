@@ -94,7 +94,7 @@ class Finder:
     def _patience(self) -> float:
         """Return how long to wait, with enough steps measured, for better ones."""
         trust = TRUST.get(self._source, CALLS)
-        if self.expected or trust >= TRAINING:
+        if self.expected or trust >= TRUST.get(self.settings.get("best") or OPTIMIZER, CALLS):
             return 0
         if self.has_optimizer or _mentions_training():
             return WAIT_FOR_TRAINING_SECONDS

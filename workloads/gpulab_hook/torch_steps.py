@@ -146,13 +146,13 @@ class Calls:
         return True
 
     def _on_module(self, module: Any, _inputs: Any) -> None:
-        if is_compiling() or torch.jit.is_tracing() or vars(module).get(CALL):
+        if is_compiling() or torch.jit.is_tracing() or id(module) in self._modules:
             return
         is_candidate = "_orig_mod" not in module._modules and any(True for _ in module.parameters())
         if is_candidate and self._on_call(MODULE, id(module), own_frames=1):
-            self._modules[id(module)] = watched = self._watched(
-                module._call_impl, MODULE, id(module)
-            )
+            own = vars(module).get(CALL)  # as a fix sets it
+            watched = self._watched(own or module._call_impl, MODULE, id(module))
+            self._modules[id(module)] = module, own, watched
             vars(module)[CALL] = watched
 
     def _on_replay(self, graph: Any) -> None:
@@ -161,10 +161,10 @@ class Calls:
     def _let_go(self, *_arguments: Any, **_options: Any) -> None:
         """Leave the modules as they were, before they are compiled or copied."""
         while self._modules:
-            watched = self._modules.popitem()[1]
-            attributes = vars(watched.__wrapped__.__self__)
-            if attributes.get(CALL) is watched:
-                del attributes[CALL]
+            module, own, watched = self._modules.popitem()[1]
+            if vars(module).get(CALL) is watched:
+                del vars(module)[CALL]
+                vars(module).update({CALL: own} if own else {})
 
     def _compiling(self, compile_: Any) -> Any:
         @functools.wraps(compile_)

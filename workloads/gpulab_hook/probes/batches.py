@@ -27,7 +27,7 @@ class Probe(BaseProbe):
         self._is_generating = any(frame.f_code.co_name == "generate" for frame in outwards())
         self._is_in_module = False
         if torch := sys.modules.get("torch"):
-            self._module_call = torch.nn.Module.__call__.__code__
+            self._module_call = torch.nn.Module._wrapped_call_impl.__code__
             loading = torch.utils.data.dataloader._BaseDataLoaderIter
             loading.__next__ = self._counting(loading.__next__)
 

@@ -1,0 +1,121 @@
+"""What `tune` found, for the terminal and as a page."""
+
+from pathlib import Path
+from typing import Any
+
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from gpulab.analysis.sources import place
+from gpulab.progress import new_console, plain
+from gpulab.report import links
+from gpulab.report.document import render_page
+from gpulab.session.tables import Row
+from gpulab.units import format_bytes, format_speedup, format_time
+
+PAGE = "tune.html"
+Result = dict[str, Any]
+
+
+def verdict(result: Result) -> str:
+    before, after = (format_time(result[side]["step_ns"]) for side in ("before", "after"))
+    if not result["file"]:
+        tried = "No fix was both clearly faster and proved" if result["fixes"] else "No fix applies"
+        return f"{tried}, so the step stays at {before}."
+    return f"The program runs {gain(result)}: a step takes {after}, in place of {before}."
+
+
+def gain(row: Row) -> str:
+    return format_speedup(row["gain"], *row["interval"]) if row["gain"] else ""
+
+
+def notes(result: Result) -> list[str]:
+    if not result["file"]:
+        return []
+    lowering = [row["id"] for row in result["fixes"] if row["kept"] and row["lowers_precision"]]
+    is_identical = result["agreement"] == "identical"
+    lines = [f"Its results are {'identical' if is_identical else 'the same, within rounding'}."]
+    if lowering and result["full_precision_file"]:
+        lines.append(
+            f"That gain includes lower precision ({', '.join(lowering)}). Without it, the program "
+            f"runs {gain(result['at_full_precision'])}: {result['full_precision_file']}"
+        )
+    elif lowering:
+        lines.append(f"That gain rests on lower precision ({', '.join(lowering)}).")
+    peaks = [result[side]["peak_memory_bytes"] for side in ("before", "after")]
+    if all(peaks):
+        lines.append("Peak memory goes from {} to {}.".format(*map(format_bytes, peaks)))
+    if result["steps_to_break_even"] is not None:
+        lines.append(
+            f"Compiling has paid for itself after {result['steps_to_break_even']:,} steps."
+        )
+    return lines
+
+
+def remaining(result: Result) -> list[str]:
+    """Word what could not be changed from outside."""
+    lines = []
+    for finding in result["remaining"]:
+        where = f", at {place(finding['source'])}" if finding["source"] else ""
+        saved_ns = finding["most_saved_ns"]
+        cost = f" It costs up to {format_time(saved_ns)} a step." if saved_ns else ""
+        lines.append(f"{finding['title']}{where}.{cost} {finding['advice']}")
+    if size := result["largest_batch"]:
+        lines.append(
+            f"A batch of about {size:,} would fit. That was not tried: it changes training."
+        )
+    return lines
+
+
+def outcome(row: Row) -> str:
+    if row["kept"]:
+        return f"kept, {row['agreement']}{'; lowers precision' * row['lowers_precision']}"
+    return str(row["reason"])
+
+
+def print_tuning(result: Result) -> None:
+    console = new_console()
+    console.print(plain(f"\n{result['workload']}"), style="bold")
+    console.print(plain(f"{result['gpu'] or 'On the CPU'}\n"))
+    console.print(plain(verdict(result)), style="bold")
+    for note in notes(result):
+        console.print(plain(note), soft_wrap=True)
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Fix", no_wrap=True)
+    table.add_column("Over the fixes before it", no_wrap=True)
+    table.add_column("Result")
+    for row in result["fixes"]:
+        table.add_row(row["id"], gain(row), Text(plain(outcome(row))))
+    if result["fixes"]:
+        console.print()
+        console.print(table)
+    if result["file"]:
+        console.print("\nTo keep the gain, change your code:", style="bold")
+        for row in (row for row in result["fixes"] if row["kept"]):
+            console.print(plain(f"{row['title']}, {row['where']}:"))
+            console.print(Padding(Text(row["lines"]), (0, 0, 0, 4), expand=False))
+        console.print(
+            plain(
+                f"Or copy {result['file']} beside your script, and add `import tuned` after torch."
+            ),
+            soft_wrap=True,
+        )
+    if left := remaining(result):
+        console.print("\nWhat still limits the step", style="bold")
+        console.print(plain("\n".join(f"- {line}" for line in left)))
+    console.print(f"\nPage: {Path(result['folder']) / PAGE}", soft_wrap=True)
+
+
+def render(result: Result) -> str:
+    page = Path(result["folder"]) / PAGE
+    return render_page(
+        "tune.html",
+        result=result,
+        verdict=verdict(result),
+        notes=notes(result),
+        remaining=remaining(result),
+        reports={s: links.to_report(Path(result[s]["session"]), page) for s in ("before", "after")},
+        gain=gain,
+        outcome=outcome,
+    )

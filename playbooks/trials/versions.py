@@ -1,0 +1,124 @@
+"""Versions of one program that differ in their fixes: to time, to profile and to prove."""
+
+import functools
+import itertools
+import json
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gpulab.comparison.timings import STEP, Timings, timings
+from gpulab.errors import GpulabError
+from gpulab.progress import say
+from gpulab.readers.hook_files import PROBED, RESULT
+from gpulab.session.manifest import Plan, Workload
+from gpulab.session.session import Session, open_session
+from playbooks.passes import kind_of
+from playbooks.profile import profile
+from playbooks.trials import rerun
+from playbooks.tuning import agreement
+from playbooks.tuning.agreement import Agreement, Records
+from playbooks.tuning.fixes import FIXES, ROUNDING
+from playbooks.tuning.signs import Signs
+
+SHORTEST_TIMEOUT_SECONDS = 60
+# With a GPU, and without.
+PROFILE_PASSES = {True: ["baseline", "trace", "torch"], False: ["baseline", "sample", "torch"]}
+
+
+@dataclass
+class Version:
+    fixes: list[str]
+    runs: list[Timings] = field(default_factory=list)
+    folders: list[Path] = field(default_factory=list)  # the sessions of those
+    applied: dict[str, Any] = field(default_factory=dict)  # where each fix changed something
+    first_start_up_ns: float = 0  # all of its first run but the measured steps, with cold caches
+    run_seconds: float = 0  # of its latest run, from start to end
+    agreement: Agreement | None = None
+
+    @property
+    def label(self) -> str:
+        return " + ".join(self.fixes) or "as it was"
+
+    def add(self, session: Session) -> Timings:
+        timed = timings(session)
+        if timed.basis != "step":
+            raise GpulabError("No steps were found.", "Mark them, as docs/steps.md says.")
+        wall_ns = session.manifest.passes[timed.timed_by].wall_ns or 0
+        if not self.runs:
+            steps = timed.figures[STEP][0]
+            ranks = session.query(f"SELECT DISTINCT process FROM {timed.timed_by}.steps")
+            self.first_start_up_ns = wall_ns - sum(steps) / len(ranks)
+        self.run_seconds = wall_ns / 1e9
+        folder = session.folder / "baseline"
+        for path in (*folder.glob(RESULT), *folder.glob(PROBED)):
+            self.applied |= json.loads(path.read_bytes()).get("fixes", {})
+        self.runs.append(timed)
+        self.folders.append(session.folder)
+        return timed
+
+
+class Versions:
+    """Runs them as sessions in one folder. No run may last much beyond the `deadline`."""
+
+    def __init__(self, workload: Workload, plan: Plan, folder: Path, yes: bool) -> None:
+        self.workload, self.plan, self.folder, self._yes = workload, plan, folder, yes
+        self.deadline = float("inf")
+        self.precision = "float32"  # the program's own
+        self.original = Version(list(workload.fixes))
+        self._numbers = itertools.count(1)
+        self._rounded = functools.cache(lambda unit: self._record(self.original, unit))
+
+    def learn_from(self, signs: Signs, deadline: float = float("inf")) -> None:
+        """Take over what a profile of the original has shown."""
+        self.deadline, self.precision = deadline, signs.lowest_precision
+        self.plan.best_steps = rerun.best_steps(signs.session)
+
+    def profile(self, version: Version, has_gpu: bool) -> Session:
+        session = self._run(version, "profile", PROFILE_PASSES[has_gpu])
+        version.add(session)
+        return session
+
+    def time(self, version: Version) -> Timings:
+        return version.add(self._run(version, "time", ["baseline"]))
+
+    @functools.cached_property
+    def reference(self) -> tuple[Records, Records]:
+        """Two runs of the original, whose difference is the noise floor."""
+        return self._record(self.original), self._record(self.original)
+
+    def prove(self, version: Version) -> Agreement:
+        if not version.agreement:
+            precisions = [self.precision, *(FIXES[name].precision for name in version.fixes)]
+            unit = max(
+                ROUNDING.get(precision or "", ROUNDING["float32"]) for precision in precisions
+            )
+            trial = {} if agreement.why_unprovable(*self.reference) else self._record(version)
+            rounded = functools.partial(self._rounded, unit)
+            version.agreement = agreement.judge(*self.reference, trial, unit, rounded)
+        return version.agreement
+
+    def _record(self, version: Version, rounding: float = 0) -> Records:
+        env = {"GPULAB_ROUNDING": str(rounding)} if rounding else {}
+        return agreement.read_records(self._run(version, "proof", ["proof"], env).folder / "proof")
+
+    def _run(
+        self, version: Version, purpose: str, passes: list[str], env: dict[str, str] | None = None
+    ) -> Session:
+        say(f"\n{purpose.capitalize()}: {version.label}", "bold")
+        workload = self.workload.model_copy(deep=True, update={"fixes": version.fixes})
+        workload.env |= env or {}
+        left = max(SHORTEST_TIMEOUT_SECONDS, self.deadline - time.monotonic())
+        plan = Plan.model_validate(
+            self.plan.model_dump(exclude={"id", "folder", "repeats"})
+            | {"passes": passes, "optional": [n for n in passes if kind_of(n).is_extra]}
+            | {"timeout_seconds": round(min(self.plan.timeout_seconds, left))}
+        )
+        name = f"{next(self._numbers):02}-{purpose}-{(version.fixes or ['original'])[-1]}"
+        try:
+            profile(workload, plan, str(self.folder / name), self._yes)
+        finally:
+            if workload.code:  # later runs get this content, though its folder be edited meanwhile
+                self.workload.code = workload.code.model_copy(update={"host_folder": None})
+        return open_session(self.folder / name)

@@ -1,0 +1,164 @@
+"""invoke tune: try fixes on a program from outside, prove them, and hand over those that help."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from gpulab.analysis.sources import Sources
+from gpulab.common.cache import write_json
+from gpulab.comparison.statistics import Estimate
+from gpulab.errors import INVOKE, GpulabError
+from gpulab.report import tune_page
+from gpulab.session.folder import check_out_folder, create_folder, in_use
+from gpulab.session.manifest import Plan, Workload
+from gpulab.session.session import open_session
+from gpulab.session.summary_format import Place
+from gpulab.session.tables import Row
+from gpulab.units import parse_duration
+from playbooks.sessions import TUNING, locate
+from playbooks.staging import secrets
+from playbooks.targets.connect import connect
+from playbooks.trials import rerun
+from playbooks.trials.interruption import explaining_ctrl_c
+from playbooks.trials.search import Search, Trial
+from playbooks.trials.versions import Version, Versions
+from playbooks.tuning import agreement, fix_file
+from playbooks.tuning.fixes import FIXES, MOST_WORKERS
+from playbooks.tuning.signs import Signs
+
+FORMAT_VERSION = 1
+FILE, EXACT_FILE = "tuned.py", "tuned_full_precision.py"
+
+
+def tune(
+    workload: Workload | None,
+    session: str | None,
+    plan: Plan,
+    budget: str,
+    out: str | None,
+    yes: bool,
+) -> dict[str, Any]:
+    deadline = time.monotonic() + parse_duration(budget)
+    check_out_folder(out)
+    if bool(workload) == bool(session):
+        raise GpulabError(
+            "Give either a program or --session.",
+            f'For example: {INVOKE} tune --sync . --command "python train.py"',
+        )
+    if not workload:
+        workload, plan = rerun.in_place_of(open_session(locate(str(session))), plan, None, yes)
+    if workload.ready or not (workload.steps or workload.duration_seconds):
+        raise GpulabError(
+            "tune needs a program that it can stop after some steps.",
+            "Leave out --steps all. For a server, try settings of your own with `sweep --vary`.",
+        )
+    secrets.take_out(workload, plan)
+    with connect(plan.host, start=True, plan=plan.model_copy(deep=True)) as target:
+        has_gpu = bool(target.facts.gpus)
+    folder = create_folder(out, f"tune {workload.label}")
+    versions = Versions(workload, plan, folder, yes)
+    head = {"format_version": FORMAT_VERSION, "folder": str(folder), "workload": workload.label}
+    kept = f"Nothing was handed over. The runs so far are sessions in {folder}"
+    with in_use(folder), explaining_ctrl_c(folder, kept):
+        write_json(folder / TUNING, head | {"state": "running"})
+        try:
+            signs = Signs(versions.profile(versions.original, has_gpu))
+            versions.learn_from(signs, deadline)
+            search = Search(versions, signs)
+            search.run()
+        except BaseException as error:
+            state = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+            write_json(folder / TUNING, head | {"state": state})
+            raise
+        result = head | {"state": "complete"} | _result(search, folder)
+        write_json(folder / TUNING, result)
+        (folder / tune_page.PAGE).write_text(tune_page.render(result), "utf-8", "replace")
+    return result
+
+
+def _result(search: Search, folder: Path) -> dict[str, Any]:
+    original, best = search.versions.original, search.best
+    is_tuned = best is not original
+    rows = [_row(search, name, trial) for name, trial in search.trials.items()]
+    lowers_precision = any(row["kept"] and row["lowers_precision"] for row in rows)
+    without = search.exact_gain if lowers_precision else search.gain
+    summary = search.signs.summary
+    return {
+        **_gain(search.gain),
+        "at_full_precision": _gain(without),
+        "agreement": best.agreement.verdict if is_tuned and best.agreement else None,
+        "fixes": rows,
+        "file": _write(folder / FILE, best if is_tuned else None),
+        "full_precision_file": _write(folder / EXACT_FILE, search.exact),
+        "before": _side(original, search.first_signs),
+        "after": _side(best, search.signs),
+        "steps_to_break_even": _break_even(search, rows),
+        "remaining": summary["findings"],
+        "gpu": next((gpu["name"] for gpu in summary["devices"]), None),
+        "largest_batch": summary["memory"]["largest_batch"] if summary["memory"] else None,
+    }
+
+
+def _gain(estimate: Estimate | None) -> Row:
+    ratio, low, high = (estimate.ratio, estimate.low, estimate.high) if estimate else (1, 1, 1)
+    return {"gain": 1 / ratio, "interval": [1 / high, 1 / low]}
+
+
+def _row(search: Search, name: str, trial: Trial) -> Row:
+    fix, proved, is_kept = FIXES[name], trial.version.agreement, name in search.best.fixes
+    replaced_by = [other for other in search.best.fixes if name in FIXES[other].replaces]
+    host, source = search.signs.session.manifest.host, None
+    if at := trial.version.applied.get(name):
+        source = Place(file=_shown(trial, at[0]), line=at[1], function=at[2])
+    workers = min(MOST_WORKERS, max(2, (host.cpus if host else 1) - 1))
+    return {
+        "id": name,
+        "title": fix.title,
+        "kept": is_kept,
+        **(_gain(trial.estimate) if trial.estimate else {"gain": None, "interval": None}),
+        "agreement": proved.verdict if proved else agreement.NOT_PROVED,
+        "errors": proved.errors if proved else None,
+        "reason": None if is_kept else trial.reason or f"{''.join(replaced_by)} takes its place.",
+        "lowers_precision": bool(fix.precision),
+        "source": source,
+        "where": fix.where.format(f"{source['file']}:{source['line']}" if source else "its line"),
+        "lines": fix.lines.format(
+            workers=workers, device="cuda" if search.signs.has_gpu else "cpu"
+        ),
+    }
+
+
+def _shown(trial: Trial, file: str) -> str:
+    return Sources(open_session(trial.version.folders[-1])).shown(file)
+
+
+def _side(version: Version, signs: Signs) -> Row:
+    latest = version.runs[-3:]
+    return {
+        "step_ns": round(sum(run.mean_step_ns for run in latest) / len(latest)),
+        "peak_memory_bytes": version.runs[-1].peak_memory_bytes,
+        "session": str(signs.session.folder),
+    }
+
+
+def _break_even(search: Search, rows: list[Row]) -> int | None:
+    """Count the steps after which compiling, with a cold cache, has paid for itself."""
+    trials = [search.trials[row["id"]] for row in rows if row["kept"] and FIXES[row["id"]].compiles]
+    if not trials:
+        return None
+    usual_ns = search.versions.original.first_start_up_ns
+    spent_ns = max(trial.version.first_start_up_ns - usual_ns for trial in trials)
+    saved_ns = sum(
+        trial.before.runs[-1].mean_step_ns * (1 - trial.estimate.ratio)
+        for trial in trials
+        if trial.estimate
+    )
+    return math.ceil(max(0, spent_ns) / saved_ns)
+
+
+def _write(path: Path, version: Version | None) -> str | None:
+    if not version:
+        return None
+    path.write_text(fix_file.source(version.fixes))
+    return str(path)

@@ -1,0 +1,1 @@
+"""What `tune` tries, how it proves a trial, and the file that it hands over."""

@@ -1,0 +1,222 @@
+"""The fixes: when each applies, how a profile shows its effect, and what a user would write.
+
+The code that puts a fix on is its module in workloads/gpulab_hook/fixes.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from gpulab.analysis import causes
+from gpulab.errors import GpulabError, suggest
+from gpulab.project import project_root
+from playbooks.tuning.signs import Signs
+
+# The largest relative error of rounding to each precision.
+ROUNDING = {"float32": 2**-23, "tf32": 2**-11, "float16": 2**-11, "bfloat16": 2**-8}
+MOST_WORKERS = 16  # as in the fix
+WORTH_TRYING = 0.03  # of a step
+
+
+@dataclass(frozen=True)
+class Fix:
+    module: str
+    title: str
+    applies: Callable[[Signs], object]
+    took_effect: Callable[[Signs, Signs], object]  # given the profiles before and after
+    where: str  # with `{}` for the line at which it was applied
+    lines: str
+    answers: tuple[str, ...] = ()  # findings
+    precision: str | None = None  # to which it lowers the program's
+    replaces: tuple[str, ...] = ()
+    compiles: bool = False
+
+    @property
+    def source(self) -> str:
+        return (project_root() / f"workloads/gpulab_hook/fixes/{self.module}.py").read_text()
+
+
+def _costs(cause: str) -> Callable[[Signs], bool]:
+    return lambda signs: signs.share(cause) >= WORTH_TRYING
+
+
+def _costs_less(cause: str) -> Callable[[Signs, Signs], bool]:
+    return lambda before, after: after.cost_ns(cause) < 0.8 * before.cost_ns(cause)
+
+
+def _has_more(pattern: str) -> Callable[[Signs, Signs], bool]:
+    return lambda before, after: after.count(pattern) > before.count(pattern)
+
+
+CONVOLUTIONS = "aten::conv(2d|_transpose2d)"
+BEFORE_THE_CALL = "before the model's first call at {}"
+# In the order in which they are tried, unless a finding calls for a later one.
+FIXES = {
+    "no-anomaly-mode": Fix(
+        "no_anomaly_mode",
+        "Turn anomaly detection off",
+        _costs(causes.ANOMALY),
+        _costs_less(causes.ANOMALY),
+        "at {}",
+        "# Remove set_detect_anomaly(True), detect_anomaly() or detect_anomaly=True.",
+        answers=("anomaly-mode",),
+    ),
+    "no-gc-collect": Fix(
+        "no_gc_collect",
+        "Take gc.collect() out of the step",
+        _costs(causes.GC),
+        _costs_less(causes.GC),
+        "at {}",
+        "# Remove gc.collect().",
+        answers=("garbage-collection",),
+    ),
+    "no-empty-cache": Fix(
+        "no_empty_cache",
+        "Take empty_cache() out of the step",
+        _costs(causes.ALLOCATION),
+        _costs_less(causes.ALLOCATION),
+        "at {}",
+        "# Remove torch.cuda.empty_cache().",
+        answers=("allocator-stalls",),
+    ),
+    "loader-workers": Fix(
+        "loader_workers",
+        "Load batches ahead, in more workers",
+        _costs(causes.DATA),
+        lambda before, after: after.has_frame("_worker_loop"),
+        "in the loader at {}",
+        "DataLoader(..., num_workers={workers}, persistent_workers=True)",
+        answers=("input-starved",),
+    ),
+    "pinned-memory": Fix(
+        "pinned_memory",
+        "Pin the loader's batches",
+        lambda signs: signs.pageable_ns >= WORTH_TRYING * signs.step_ns,
+        lambda before, after: after.pageable_ns < before.pageable_ns / 2,
+        "in the loader at {}",
+        "DataLoader(..., pin_memory=True)",
+        answers=("pageable-copies",),
+    ),
+    "fused-optimizer": Fix(
+        "fused_optimizer",
+        "Fuse the optimizer's step",
+        lambda signs: (
+            signs.phase_share(causes.OPTIMIZER) >= WORTH_TRYING and not signs.count("_fused_|Fused")
+        ),
+        _has_more("_fused_|Fused"),
+        "in the optimizer at {}",
+        "torch.optim.AdamW(..., fused=True)  # or Adam, or SGD",
+        answers=("unfused-optimizer",),
+    ),
+    "sdpa": Fix(
+        "sdpa",
+        "Use fused attention",
+        lambda signs: signs.has_frame("transformers/.* eager_attention_forward"),
+        _has_more("scaled_dot_product|flash|fmha|sdpa"),
+        "where the model that {} calls is loaded",
+        'from_pretrained(..., attn_implementation="sdpa")',
+        answers=("unfused-attention",),
+    ),
+    "channels-last": Fix(
+        "channels_last",
+        "Lay convolutions out with the channels last",
+        lambda signs: signs.count(CONVOLUTIONS),
+        lambda before, after: before.work != after.work,
+        BEFORE_THE_CALL,
+        "model.to(memory_format=torch.channels_last)",
+        answers=("layout-conversions",),
+    ),
+    "cudnn-benchmark": Fix(
+        "cudnn_benchmark",
+        "Let cuDNN choose its fastest kernels",
+        lambda signs: signs.has_gpu and signs.count(CONVOLUTIONS),
+        lambda before, after: before.work != after.work,
+        BEFORE_THE_CALL,
+        "torch.backends.cudnn.benchmark = True",
+    ),
+    "tf32": Fix(
+        "tf32",
+        "Multiply float32 matrices in TF32",
+        lambda signs: signs.is_ampere and signs.flops_in("float32"),
+        lambda before, after: after.flops_in("float32") < before.flops_in("float32"),
+        "after the import of torch",
+        'torch.set_float32_matmul_precision("high")',
+        answers=("tensor-cores-unused",),
+        precision="tf32",
+    ),
+    "bf16": Fix(
+        "bf16",
+        "Run the forward pass in bf16",
+        lambda signs: (
+            signs.precision in ("float32", "tf32")
+            and (signs.is_ampere or (not signs.has_gpu and signs.share(causes.COMPUTE) > 0.5))
+        ),
+        lambda before, after: after.precision == "bfloat16" or before.work != after.work,
+        "around the model's call at {}",
+        'with torch.autocast("{device}", torch.bfloat16):\n    outputs = model(...)',
+        answers=("tensor-cores-unused", "memory-bound"),
+        precision="bfloat16",
+    ),
+    "static-cache": Fix(
+        "static_cache",
+        "Generate with a static cache and CUDA graphs",
+        lambda signs: signs.has_gpu and signs.has_frame("transformers/generation/"),
+        lambda before, after: after.graph_share > before.graph_share,
+        "in the call at {}",
+        'model.generate(..., cache_implementation="static")',
+        answers=("launch-bound",),
+        compiles=True,
+    ),
+    "compile": Fix(
+        "compiled",
+        "Compile the model",
+        lambda signs: (
+            signs.share(causes.COMPUTE) + signs.share(causes.LAUNCH) > 0.5
+            and not signs.has_frame("torch/_dynamo/|transformers/generation/")
+        ),
+        lambda before, after: after.has_frame("torch/_dynamo/"),
+        BEFORE_THE_CALL,
+        "model.compile()",
+        answers=("elementwise-chain", "memory-bound", "slow-operator", "unfused-attention"),
+        compiles=True,
+    ),
+    "cuda-graphs": Fix(
+        "cuda_graphs",
+        "Compile the model, and replay it as CUDA graphs",
+        lambda signs: (
+            signs.share(causes.LAUNCH) >= 0.1
+            and signs.graph_share < 0.5
+            and not signs.has_frame("transformers/generation/")
+        ),
+        lambda before, after: after.graph_share > before.graph_share,
+        BEFORE_THE_CALL,
+        'model.compile(mode="reduce-overhead")  # and clone any output that outlives its step',
+        answers=("launch-bound",),
+        replaces=("compile",),
+        compiles=True,
+    ),
+}
+# A model's fixes wrap each other, and the first of these is innermost.
+INNERMOST = ("sdpa", "channels-last", "compile", "cuda-graphs")
+
+
+def parse(names: Iterable[str]) -> list[str]:
+    found = [name for text in names for name in text.lower().replace(",", " ").split()]
+    for name in found:
+        if name not in FIXES:
+            raise GpulabError(f"There is no fix named {name!r}.", suggest(name, FIXES))
+    return list(dict.fromkeys(found))
+
+
+def suggested(signs: Signs) -> list[str]:
+    """List the fixes that apply. Those that answer a finding come first, and slow trials last."""
+    ranks = {finding["id"]: rank for rank, finding in enumerate(signs.summary["findings"])}
+
+    def urgency(name: str) -> tuple[bool, int]:
+        answered = (ranks[finding] for finding in FIXES[name].answers if finding in ranks)
+        return FIXES[name].compiles, min(answered, default=len(ranks))
+
+    return sorted((name for name, fix in FIXES.items() if fix.applies(signs)), key=urgency)
+
+
+def with_fix(names: Iterable[str], name: str) -> list[str]:
+    return [*(other for other in names if other not in FIXES[name].replaces), name]

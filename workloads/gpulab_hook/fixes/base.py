@@ -1,0 +1,83 @@
+import functools
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+Call = Callable[..., Any]
+
+# Where each fix first changed something.
+applied: dict[str, traceback.StackSummary] = {}
+# Each is given a model and the function that calls it, and returns a function to use instead.
+model_fixes: list[Callable[[Any, Call], Call]] = []
+
+
+def note(fix: str) -> None:
+    if fix not in applied:
+        applied[fix] = traceback.extract_stack()
+
+
+def map_tensors(change: Call, values: Any) -> Any:
+    return tree_map_only(torch.Tensor, change, values)
+
+
+def seldom(fix: str, function: Call, instead: Call, seconds: float = 30) -> Call:
+    """Let a line call a function once, and after that only now and then."""
+    latest: dict[tuple[str, int], float] = {}
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        caller = sys._getframe(1)
+        line = caller.f_code.co_filename, caller.f_lineno
+        if line in latest and time.monotonic() < latest[line] + seconds:
+            note(fix)
+            return instead()
+        latest[line] = time.monotonic()
+        return function(*arguments, **options)
+
+    return call
+
+
+def on_models(fix: Callable[[Any, Call], Call]) -> None:
+    """Apply a fix to each module with weights that the program calls from outside any other."""
+    if not model_fixes:
+        _look_for_models()
+    model_fixes.append(fix)
+
+
+def _look_for_models() -> None:
+    usual, thread = torch.nn.Module.__call__, threading.local()
+    seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def call(module: Any, *arguments: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling() or getattr(thread, "is_inside", False):
+            return usual(module, *arguments, **options)
+        if id(module) not in seen and any(True for _ in module.parameters()):
+            seen.update({id(part): part for part in module.modules()})
+            _fix(module)
+        thread.is_inside = True
+        try:
+            return usual(module, *arguments, **options)
+        finally:
+            thread.is_inside = False
+
+    torch.nn.Module.__call__ = call
+
+
+def _fix(model: Any) -> None:
+    if isinstance(model, torch.nn.DataParallel):
+        if len(model.device_ids) > 1:  # it calls copies of its module
+            return
+        model = model.module
+    call = plain = model._compiled_call_impl or model._call_impl
+    for fix in model_fixes:
+        call = fix(model, call)
+    if call is not plain:
+        # Module.__call__ runs this if it is set. Copies and saved models leave it out.
+        model._compiled_call_impl = call

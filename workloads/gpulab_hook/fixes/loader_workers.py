@@ -1,0 +1,30 @@
+# loader-workers: loaders prepare batches ahead, in a lasting worker for each spare core.
+import functools
+import inspect
+import os
+from typing import Any
+
+import torch
+
+from gpulab_hook.fixes.base import note
+
+MOST_WORKERS = 16
+create_loader = torch.utils.data.DataLoader.__init__
+
+
+@functools.wraps(create_loader)
+def create_with_workers(*arguments: Any, **options: Any) -> None:
+    given = inspect.signature(create_loader).bind(*arguments, **options)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    workers = min(MOST_WORKERS, max(2, share - 1))
+    # Each worker would go through the whole of an iterable dataset.
+    is_indexed = not isinstance(given.arguments["dataset"], torch.utils.data.IterableDataset)
+    had = given.arguments.get("num_workers", 0)
+    if is_indexed and (had < workers or not given.arguments.get("persistent_workers")):
+        note("loader-workers")
+        given.arguments.update(num_workers=max(had, workers), persistent_workers=True)
+    create_loader(*given.args, **given.kwargs)
+
+
+torch.utils.data.DataLoader.__init__ = create_with_workers

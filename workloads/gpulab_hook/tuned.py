@@ -1,0 +1,25 @@
+"""Runs the file of fixes that a pass gives in GPULAB_FIXES, as the program's own import would."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from gpulab_hook import call_stacks
+
+_names: dict[str, Any] = {"__name__": __name__}
+
+
+def apply(*_: object) -> None:
+    if source := os.environ.get("GPULAB_FIXES"):
+        exec(compile(source, Path(__file__).with_name("fix_file.py"), "exec"), _names)
+
+
+def applied() -> dict[str, tuple[str, int | None, str] | None]:
+    """Return the program's own line at which each fix first changed something."""
+    places = {}
+    for fix, stack in _names.get("applied", {}).items():
+        own = [(f.filename, f.lineno, f.name) for f in stack if call_stacks.is_users(f.filename)]
+        places[fix] = own[-1] if own else None
+    return places
