@@ -73,6 +73,7 @@ class CpuActivity:
     def __init__(self, session: Session, sources: Sources, schema: str, process: int) -> None:
         self.meanings, self._has_gpu = Meanings(sources), bool(session.work.lanes)
         self._sources = sources
+        self._has_ranks = bool(session.query(f"FROM {schema}.processes WHERE rank > 0 LIMIT 1"))
         self.anomaly_mode = session.query(ANOMALY_MODE.format(schema, process))[-1:]
         self._events = session.query(EXACT.format(schema, process))
         starts, ends = (np.array([e[k] for e in self._events], int) for k in ("start_ns", "end_ns"))
@@ -189,6 +190,8 @@ class CpuActivity:
         # A framework's own threads do its work, and its operators let go of the GIL.
         is_in_model = meaning.phase != causes.OTHER and state != "" and not holds_gil
         if state in ("", "running", "blocked") and (meaning.computes or is_in_model):
+            if state == "blocked" and self._has_ranks and not self._has_gpu:
+                return causes.COMMUNICATION  # gloo's threads do it
             return causes.CPU if self._has_gpu else causes.COMPUTE
         return causes.GIL if state == "gil" else BY_STATE.get(state, causes.CPU)
 

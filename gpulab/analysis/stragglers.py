@@ -25,6 +25,9 @@ MORE_WORK, CLOCKS, LATE_START, UNKNOWN = "more work", "clocks", "late start", "u
 MOSTLY = 0.5
 SLOWER_KERNEL = 1.05
 STEPS = "SELECT process, count(*) AS count FROM steps WHERE NOT is_warmup GROUP BY process"
+STEPPING = """
+SELECT process, rank FROM {0}.processes SEMI JOIN {0}.steps USING (process) WHERE rank IS NOT NULL
+"""
 CALLS = f"""
 SELECT process, start_ns, start_ns + duration_ns AS end_ns FROM {while_measuring("collectives")}
 WHERE name LIKE 'gloo:%'
@@ -51,6 +54,8 @@ class Reason(NamedTuple):
 
 def ranks_of(session: Session) -> list[Rank]:
     has_gpu_collectives = session.work.lanes and session.work.named(COLLECTIVE).any()
+    if not session.work.lanes and (sampled := _sampled_ranks(session)):
+        return sampled
     if not (has_gpu_collectives or session.is_stored("collectives")):
         return []
     steps = {row["process"]: row["count"] for row in session.query(STEPS)}
@@ -73,6 +78,31 @@ def ranks_of(session: Session) -> list[Rank]:
             process, count = lanes[0].processes[0], sum(steps.get(lane.owner, 1) for lane in lanes)
             ranks.append(Rank(process, numbers.get(process), lanes, count, *totals / count))
     return ranks
+
+
+def _sampled_ranks(session: Session) -> list[Rank]:
+    """Time the waits of ranks on a CPU by the sampler, which sees more steps than torch.profiler."""
+    schema, ranks = session.pass_for("samples"), []
+    rows = session.query(STEPPING.format(schema)) if schema != session.profile else []
+    in_profile = {row["rank"]: row["process"] for row in session.query("FROM processes")}
+    for row in rows if rows[1:] else ():
+        accounts, steps, _ = account_for_cpu(
+            session, Sources(session, schema), schema, [row["process"]]
+        )
+        ns = sum(ns for c, ns in accounts.idle.items() if c.cause == causes.COMMUNICATION) / steps
+        ranks.append(Rank(in_profile.get(row["rank"], -1), row["rank"], [], steps, 1, ns, ns))
+    return ranks
+
+
+def waits_in_turn(session: Session, ranks: list[Rank]) -> float:
+    """Return a step's wait for whichever rank is last: each collective less its shortest time."""
+    is_collective = session.work.named(COLLECTIVE) if session.work.lanes else np.zeros(0, bool)
+    lanes = (rank.lanes[0].measured for rank in ranks if len(rank.lanes) == 1)
+    times = [ran["duration_ns"][is_collective[ran["activity"]]] for ran in lanes]
+    if len(times) < 2 or len(set(map(len, times))) > 1:
+        return 0
+    waited = (np.mean(times, axis=0) - np.min(times, axis=0)).sum() / ranks[0].steps
+    return min(float(waited), statistics.fmean(rank.exposed_ns for rank in ranks))
 
 
 def straggler(ranks: list[Rank]) -> tuple[Rank, Rank, float] | None:
@@ -131,7 +161,7 @@ def _computing_ns(session: Session, rank: Rank) -> float:
 
 
 def _is_slower(session: Session, slow: Rank, other: Rank) -> bool:
-    """Say whether the same kernels, in the same shapes and numbers, nearly all take longer."""
+    """Say whether the same kernels, in the same shapes and numbers, take longer."""
     sides = []
     for rank in (slow, other):
         rows = session.query(
@@ -144,8 +174,8 @@ def _is_slower(session: Session, slow: Rank, other: Rank) -> bool:
         sides.append({(r["name"], r["grid"], r["count"] / rank.steps): r["ns"] for r in rows})
     ratio = other.steps / slow.steps
     slower = [k for k, ns in sides[0].items() if ns * ratio >= SLOWER_KERNEL * sides[1].get(k, ns)]
-    is_even = len(slower) > max(1, len(sides[0]) / 2)
-    return is_even and sum(sides[0][key] for key in slower) >= 0.8 * sum(sides[0].values())
+    matched_ns = sum(ns for key, ns in sides[0].items() if key in sides[1])
+    return len(slower) > 1 and matched_ns >= 0.98 * sum(sides[0].values())
 
 
 def _waits_only_at_first(session: Session, slow: Rank, other: Rank, waited_ns: float) -> bool:

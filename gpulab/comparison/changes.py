@@ -3,13 +3,14 @@
 These figures come from one profiled process a side, so they describe and do not prove.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from gpulab.analysis import basis, flame
 from gpulab.analysis.busy import busy_ns
 from gpulab.analysis.measures import own_measure
 from gpulab.analysis.model.modules import gpu_modules, own_times
-from gpulab.analysis.model.operators import OperatorTimes, operator_times
+from gpulab.analysis.model.operators import OperatorTimes, operator_times, with_shapes
 from gpulab.analysis.names import short_names
 from gpulab.analysis.scope import while_measuring
 from gpulab.analysis.span_paths import RANGE_NAME
@@ -69,13 +70,11 @@ class Side:
         """Return GPU time by operator and shapes, from whichever pass has operators."""
         if not (times := operator_times(self.session)) or not self._is_like(times):
             return {}
-        return {
-            " ".join(filter(None, [row["name"], row["shapes"]])): {
-                "count": times.basis.mean(row["count"]),
-                "ns": times.basis.mean(row["gpu_ns"]),
-            }
-            for row in times.rows
-        }
+        totals: dict[str, Row] = defaultdict(lambda: {"count": 0, "ns": 0})
+        for row in times.rows:
+            totals[with_shapes(row)]["count"] += times.basis.mean(row["count"])
+            totals[with_shapes(row)]["ns"] += times.basis.mean(row["gpu_ns"])
+        return totals
 
     def modules(self) -> dict[str, Row]:
         """Return each module's GPU time without that of the modules that it calls."""

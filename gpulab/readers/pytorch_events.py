@@ -89,7 +89,6 @@ class Device(Struct, rename="camel"):
 
 class Distributed(Struct):
     rank: int | None = None
-    world_size: int | None = None
 
 
 class Document(Struct, rename="camel"):

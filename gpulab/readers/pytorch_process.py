@@ -11,7 +11,7 @@ from gpulab.readers import cuda
 from gpulab.readers.cuda import ApiTotals, Integers, coded
 from gpulab.readers.nesting import ANNOTATION, OPERATOR, PYTHON, Frames, Nest, Spans, nullable
 from gpulab.readers.pytorch_backward import Numbered, link_backward
-from gpulab.readers.pytorch_events import Distributed, Document
+from gpulab.readers.pytorch_events import Document
 from gpulab.readers.pytorch_memory import allocations, has_died
 from gpulab.readers.pytorch_notes import LineLog, Notes
 from gpulab.readers.pytorch_rows import Rows
@@ -69,22 +69,26 @@ class Process:
             listed = found["at_failure"]
         if listed:
             listed["time_ns"] -= self._document.base_time_nanoseconds
-            known = {"process": self._number, "steps_taken": self._notes.steps_taken}
+            later, taken = found.get("later", []), self._notes.steps_taken
+            known = {"process": self._number, "steps_taken": taken and taken - len(later)}
             for allocator in listed["allocators"]:
                 self._tables.add("allocators", **known, **allocator)
+            for step, sizes in enumerate(later):
+                for device, size in sizes.items():
+                    place = {"process": self._number, "device": int(device)}
+                    self._tables.add("later_memory", **place, step=step, bytes=size)
         if listed or len(events["bytes"]):
             self._extend("allocations", allocations(events, nests, listed, frames))
 
     def _write_collectives(self) -> None:
-        """Prefer the operators that describe them. A range gives only a gather's own part."""
+        """Prefer the operators that describe them. Of a gather, a range gives only one part."""
         table = self._rows.take("collectives")
         is_described = table["is_described"].to_numpy() > 0
         is_nccl = pc.starts_with(table["name"].cast(pa.string()), "nccl:").to_numpy()
         table = table.filter(is_described | ~(is_nccl & is_described.any()))
-        ranks = (self._document.distributed_info or Distributed()).world_size
         is_part = pc.match_substring_regex(table["name"].cast(pa.string()), "all_?gather")
         is_part = pc.and_(is_part, pc.equal(table["is_described"], 0))
-        sizes = pc.multiply(table["bytes"], pc.if_else(is_part, pa.scalar(ranks, pa.int64()), 1))
+        sizes = pc.if_else(is_part, pa.scalar(None, pa.int64()), table["bytes"])
         self._extend("collectives", _columns(table) | {"bytes": sizes})
 
     def _nests(

@@ -62,6 +62,11 @@ def module_label(row: ModuleTime) -> str:
 def _room(memory: MemoryUse) -> str:
     is_known = memory["device"] is not None and memory["limit_bytes"]
     limit = f"of {format_bytes(memory['limit_bytes'] or 0)}" if is_known else "of tensors"
+    more, steps = memory["run_peak_bytes"], memory["steps"]
+    if more and more > 1.05 * memory["peak_bytes"]:
+        limit += f", in a warm step; {format_bytes(more)} at some time in the run"
+    elif steps and not more:
+        limit += f", in {steps:,} step{'s' * (steps > 1)}"
     return "; ".join(filter(None, [limit, _largest_batch(memory)]))
 
 

@@ -1,6 +1,5 @@
 """The short summary that a task prints."""
 
-import re
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from pathlib import Path
@@ -13,14 +12,14 @@ from rich.text import Text
 
 from gpulab.analysis.basis import Basis
 from gpulab.analysis.model.modules import own_times
-from gpulab.analysis.model.operators import NO_OPERATOR
+from gpulab.analysis.model.operators import NO_OPERATOR, with_shapes
 from gpulab.analysis.sources import place
 from gpulab.progress import new_console, plain
 from gpulab.report import budget_table, model_wording, wording
 from gpulab.report.document import FORMATS
 from gpulab.report.verdict import OF_MEMORY, verdict
 from gpulab.session.folder import REPORT
-from gpulab.session.summary_format import ModuleTime, OperatorTime, Place, Summary
+from gpulab.session.summary_format import ModuleTime, Place, Summary
 from gpulab.session.tables import Row
 from gpulab.units import format_bytes, format_share, format_time
 
@@ -76,7 +75,7 @@ def _print_times(console: Console, summary: Summary) -> None:
     per = wording.per(basis, "rank" if operators else "GPU")
     on_gpu = [row | {"total_ns": row["gpu_ns"]} for row in summary["gpu_by_operator"]]
     on_gpu = [row for row in on_gpu if row["gpu_ns"] and row["name"] != NO_OPERATOR]
-    _print_ranking(console, f"operators {per}", basis, on_gpu, _with_shapes)
+    _print_ranking(console, f"operators {per}", basis, on_gpu, with_shapes)
     kernels = summary["top_kernels"]
     _print_ranking(console, f"kernels {per}", basis, kernels, itemgetter("short_name"))
     _print_ranking(console, f"source lines {per}", basis, summary["top_lines"], _brief)
@@ -86,11 +85,6 @@ def _print_times(console: Console, summary: Summary) -> None:
     for each in summary.get("measures", ()):
         title = f"lines by {each['title'].lower()}, in all"
         _print_ranking(console, title, Basis(), each["top_lines"], _brief)
-
-
-def _with_shapes(row: OperatorTime) -> str:
-    shapes = " ".join(re.findall(r"\[[\d, ]+\]", row["shapes"] or "")).replace(", ", ",")
-    return " ".join(filter(None, [row["name"].removeprefix("aten::"), row["dtype"], shapes]))
 
 
 def _innermost(tree: list[ModuleTime]) -> list[Row]:

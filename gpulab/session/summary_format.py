@@ -109,6 +109,8 @@ MemoryUse = TypedDict(
         "process": int,
         "device": int | None,
         "peak_bytes": int,
+        "steps": int,
+        "run_peak_bytes": int | None,
         "reserved_bytes": int | None,
         "limit_bytes": int | None,
         "has_run_out": bool,

@@ -120,6 +120,7 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "is_older": FLAG,
         "kind": TEXT,
     },
+    "later_memory": {"process": INT, "device": INT, "step": INT, "bytes": LONG},
     "allocators": {
         "process": INT,
         "device": INT,

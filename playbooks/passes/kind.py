@@ -103,10 +103,14 @@ def workload_run(
     most_steps: int | None = None,
     marks_steps: bool = True,
     warmup: int | None = None,
+    steps: int | None = None,
 ) -> Run:
-    """Plan a run that warms the workload up, measures it with the pass's probes, and ends it."""
+    """Plan a run that warms the workload up, measures it with the pass's probes, and ends it.
+
+    `warmup` and `steps` take the place of the workload's own.
+    """
     workload, program, probes = context.manifest.workload, context.program, context.probes
-    steps, duration = workload.steps, workload.duration_seconds
+    steps, duration = steps or workload.steps, workload.duration_seconds
     warmup = workload.warmup if warmup is None else warmup
     if most_steps:
         steps = min(steps or most_steps, most_steps)

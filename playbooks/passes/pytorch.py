@@ -1,7 +1,7 @@
 """The torch pass: operators, shapes, modules and memory, from torch.profiler and our probes."""
 
+import json
 import statistics
-from dataclasses import replace
 from pathlib import Path
 
 from gpulab.analysis.steps import step_figures
@@ -13,7 +13,7 @@ from playbooks.passes.kind import Context, PassKind, workload_run
 
 # It writes tens of megabytes for each step.
 MOST_STEPS, MOST_KERNELS = 3, 25_000
-MOST_LATER, LONGEST_WAIT_NS = 100, 2e9
+MOST_LATER_STEPS, LONGEST_WAIT_NS = 300, 3e9
 NO_STEPS_IN_A_SERVER = "torch.profiler follows steps, and a server has none"
 NO_STEPS = """It covers the steps of a PyTorch program: docs/steps.md says how they are found.
 A program that ends within its warm-up needs a smaller --warmup."""
@@ -21,31 +21,28 @@ A program that ends within its warm-up needs a smaller --warmup."""
 
 def _job(context: Context, folder: str) -> Job:
     plan = _until_it_dies if context.manifest.has_run_out_of_memory else _a_few_steps
-    run = plan(context, folder)
-    if not (context.manifest.host and context.manifest.host.gpus):
-        run["env"]["GPULAB_NO_GPU"] = "1"
+    run, settings = plan(context, folder)
+    settings["on_cpu"] = not (context.manifest.host and context.manifest.host.gpus)
+    run["env"]["GPULAB_MODEL"] = json.dumps(settings)
     return {"runs": [run]}
 
 
-def _a_few_steps(context: Context, folder: str) -> Run:
-    """Record late steps, by which a buffer that only fills up has stopped looking like a leak."""
+def _a_few_steps(context: Context, folder: str) -> tuple[Run, dict[str, int]]:
+    """Go on after the recorded steps, to tell a leak from a buffer that only fills up."""
     found = context.found_steps
     steps = min(MOST_STEPS, len(found) or MOST_STEPS, _affordable_steps(context))
     if not found:
-        return workload_run(context, folder, steps)
-    step_ns = max(1, statistics.fmean(step["duration_ns"] for step in found))
-    later = min(len(found) - steps, MOST_LATER, int(LONGEST_WAIT_NS / step_ns))
-    warmup = len(context.steps_taken) - len(found) + later
-    return workload_run(context, folder, steps, warmup=warmup if later else None)
+        return workload_run(context, folder, steps), {}
+    step_ns = statistics.fmean(step["duration_ns"] for step in found)
+    later = min(MOST_LATER_STEPS, int(LONGEST_WAIT_NS / max(1, step_ns)))
+    return workload_run(context, folder, steps=steps + later), {"steps": steps}
 
 
-def _until_it_dies(context: Context, folder: str) -> Run:
+def _until_it_dies(context: Context, folder: str) -> tuple[Run, dict[str, int]]:
     taken = len(context.steps_taken)
     if taken <= MOST_STEPS:
-        return workload_run(replace(context, probes=["from_start"]), folder)
-    workload = context.manifest.workload.model_copy(update={"steps": 2 * MOST_STEPS + 1})
-    manifest = context.manifest.model_copy(update={"workload": workload})
-    return workload_run(replace(context, manifest=manifest), folder, warmup=taken - MOST_STEPS)
+        return workload_run(context, folder), {"from_start": True}
+    return workload_run(context, folder, steps=2 * MOST_STEPS + 1, warmup=taken - MOST_STEPS), {}
 
 
 def _affordable_steps(context: Context) -> int:
@@ -72,7 +69,7 @@ def _obstacle(context: Context) -> str | None:
 TORCH = PassKind(
     _job,
     _read,
-    probes=["live_tensors", "torch_profiler"],
+    probes=["torch_profiler"],
     obstacle=_obstacle,
     usual_on=["gpu", "cpu"],
     not_for_servers=NO_STEPS_IN_A_SERVER,

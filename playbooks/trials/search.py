@@ -14,8 +14,8 @@ from playbooks.tuning.fixes import FIXES
 from playbooks.tuning.signs import Signs
 
 TRIAL_LOOKS, FINAL_LOOKS = (3, 4, 6), (3, 5, 8)
-# A first run that is this much slower than the best so far is not worth more.
-GIVE_UP_ABOVE = 1.1
+# Less is not worth a change. A first run may miss it by more, the more the host's load matters.
+LEAST_GAIN, NOISE_OF_A_RUN = 1.03, 0.15
 # The runs that must fit in the budget after a trial: its proof, a profile, and the final rounds.
 RESERVED_RUNS = 1 + 3 + 2 * FINAL_LOOKS[0]
 NO_TIME = "The budget ran out before it could be tried."
@@ -86,12 +86,14 @@ class Search:
             for run in (self.best.runs[-1], first)
         )
         trial.estimate = _estimate(judge(before, after))
-        is_open = trial.estimate.verdict == "unclear" and trial.estimate.ratio < GIVE_UP_ABOVE
+        may_gain = trial.estimate.ratio < 1 + NOISE_OF_A_RUN * before.unsteady
+        is_open = trial.estimate.verdict == "unclear" and may_gain
         if is_open and self._has_time_for(2 * TRIAL_LOOKS[0]):
             trial.estimate = self._in_turns(self.best, trial.version, TRIAL_LOOKS, RESERVED_RUNS)
         elif is_open:
             return "The budget ran out before its gain was clear."
-        return None if trial.estimate.verdict == "faster" else "It is not clearly faster."
+        is_faster = trial.estimate.verdict == "faster" and trial.estimate.ratio * LEAST_GAIN < 1
+        return None if is_faster else "It is not clearly faster."
 
     def _profile_again(self, began_with: Version) -> None:
         """Drop what the profile shows no sign of, or all of this round if memory now leaks."""

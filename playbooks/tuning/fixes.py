@@ -84,7 +84,7 @@ FIXES = {
         _costs(causes.DATA),
         lambda before, after: after.has_frame("_worker_loop"),
         "in the loader at {}",
-        "DataLoader(..., num_workers={workers}, persistent_workers=True)",
+        "DataLoader(..., num_workers={workers})",
         answers=("input-starved",),
     ),
     "pinned-memory": Fix(

@@ -28,7 +28,7 @@ from gpulab_hook import call_stacks, module_names
 from gpulab_hook.patching import hide_from_compiler
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
-SKIP, PAUSE, CALLS, LINES = range(4)
+SKIP, PAUSE, CALLS, LINES, CONSTRUCTORS = range(5)
 PAUSES = re.compile(r"^<frozen importlib|/torch/_dynamo/convert_frame\.py$")
 # The parts of PyTorch that tell the phase of a step.
 TELLING = re.compile(
@@ -100,7 +100,7 @@ class LineLog:
         else:
             if (kind := self._kinds.get(code.co_filename, -1)) < 0:
                 kind = self._kinds[code.co_filename] = _kind_of(code.co_filename)
-            if kind == SKIP:
+            if kind == SKIP or (kind == CONSTRUCTORS and code.co_name != "__init__"):
                 return None
             self._is_following = kind != PAUSE
             if self._is_following:
@@ -133,6 +133,8 @@ def _kind_of(file: str) -> int:
         return PAUSE
     if TELLING.search(file):
         return CALLS
+    if "/torch/nn/modules/" in file:  # which make parameters
+        return CONSTRUCTORS
     is_standard = file.startswith(call_stacks.STANDARD_LIBRARY) and "-packages" not in file
     is_installed = not call_stacks.is_users(file)
     return SKIP if is_standard or (is_installed and NOT_FOLLOWED.search(file)) else LINES

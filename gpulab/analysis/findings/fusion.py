@@ -67,11 +67,12 @@ def unfused_optimizer(case: Case) -> Finding | None:
     idle = sum(ns for c, ns in costs if c.cause in between and _optimizer(case, c.stack))
     if not case.matters(saved := FUSIBLE[kind] * (time + idle)):
         return None
+    gaps = f", and the GPU idles between them for {format_time(idle)}" * (idle > time / 20)
     return Finding(
         title="The optimizer makes many passes over the weights",
         evidence=(
             f"Its step launches a kernel {case.times(sum(row['count'] for row in rows))}. They "
-            f"take {case.part(time)}, and the GPU idles between them for {format_time(idle)}."
+            f"take {case.part(time)}{gaps}."
         ),
         advice="Give the optimizer `fused=True`, which does all of it in one pass.",
         most_saved_ns=saved,

@@ -5,7 +5,7 @@ from gpulab.analysis.findings.case import Case, Finding, rule
 from gpulab.analysis.model.memory import TITLES, Memory, memory_of
 from gpulab.analysis.sources import own_line, place
 from gpulab.analysis.stack_meaning import Meanings
-from gpulab.units import format_bytes, format_share
+from gpulab.units import format_bytes
 
 SMALLEST_LEAK_BYTES = 32_000
 LONGEST_RUN = 1_000_000  # in steps
@@ -43,7 +43,8 @@ def out_of_memory(case: Case) -> Finding | None:
     parts = sorted(categories.items(), key=lambda part: -part[1])
     listed = ", ".join(f"{format_bytes(n)} of {TITLES[name]}" for name, n in parts[:3] if n)
     held = f"{format_bytes(memory.peak_bytes)} was in use{': ' * bool(listed)}{listed}."
-    limit = f" There is room for {format_bytes(memory.limit_bytes)}." if memory.limit_bytes else ""
+    room = memory.limit_bytes if memory.device >= 0 else None  # on a CPU, all else shares it
+    limit = f" There is room for {format_bytes(room)}." if room else ""
     failed_at = memory.sources.line(failure["stack"] or None)
     alive = memory.alive()
     sizes = zip(*(memory.blocks[name][alive].tolist() for name in ("stack", "bytes")), strict=True)
@@ -95,11 +96,11 @@ def memory_leak(case: Case) -> Finding | None:
     matters = leak.bytes >= NOTICEABLE * memory.peak_bytes or (left or LONGEST_RUN) < LONGEST_RUN
     if leak.bytes < SMALLEST_LEAK_BYTES or not matters:
         return None
-    (line, size), *_ = memory.sources.by_line(leak.stacks.items())
-    share = format_share(size / leak.stacks.total())
-    where = f" `{place(own_line(line))}` allocates {share} of it." if line else ""
+    line, size = next(iter(memory.sources.by_line(leak.stacks.items())), (None, 0))
+    line = line if size >= leak.bytes / 2 else None
+    where = f" `{place(own_line(line))}` allocates most of it." if line else ""
     full = ""
-    if left is not None:
+    if left is not None and not memory.failure:
         step = f"{float(f'{max(0, left) + (memory.steps_taken or 0):.3g}'):,.0f}"
         when = f"at about step {step}" if memory.steps_taken else f"in about {step} more steps"
         whose = "The GPU" if memory.device >= 0 else "The host's memory"
@@ -107,8 +108,8 @@ def memory_leak(case: Case) -> Finding | None:
     return Finding(
         title="Memory grows with every step",
         evidence=(
-            f"{format_bytes(leak.bytes)} more stays allocated after each of the {leak.steps} "
-            f"steps that were recorded.{where}{full}"
+            f"{format_bytes(leak.bytes)} more stays allocated after each step, on average over "
+            f"{leak.steps:,} steps.{where}{full}"
         ),
         advice=RELEASE,
         source=line,

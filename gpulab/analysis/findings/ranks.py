@@ -84,6 +84,8 @@ def exposed_communication(case: Case) -> Finding | None:
     slow = stragglers.straggler(ranks)
     counted = [slow[0]] if slow and case.matters(slow[2]) else ranks
     saved = statistics.fmean(rank.exposed_ns for rank in counted)
+    if counted is ranks and case.matters(in_turn := stragglers.waits_in_turn(case.session, ranks)):
+        saved -= in_turn
     if not case.matters(saved):
         return None
     rows = case.kernels_named(COLLECTIVE.search)
@@ -106,9 +108,9 @@ def exposed_communication(case: Case) -> Finding | None:
 
 @rule("slow-rank", needs=())
 def slow_rank(case: Case) -> Finding | None:
-    found = stragglers.straggler(stragglers.ranks_of(case.session))
+    found = stragglers.straggler(ranks := stragglers.ranks_of(case.session))
     if not (found and case.matters(found[2])):
-        return None
+        return _in_turn(case, stragglers.waits_in_turn(case.session, ranks))
     slow, other, waited = found
     name, reason = _name(case, slow), stragglers.why(case.session, slow, other, waited)
     if not slow.lanes and case.session.baselines:  # torch.profiler stretches a CPU's times
@@ -128,11 +130,27 @@ def slow_rank(case: Case) -> Finding | None:
     )
 
 
+def _in_turn(case: Case, waited_ns: float) -> Finding | None:
+    if not case.matters(waited_ns):
+        return None
+    return Finding(
+        title="The ranks wait for each other in turn",
+        evidence=(
+            "No rank is always the last to a collective, but the others wait for whichever is, "
+            f"for {case.part(waited_ns)}."
+        ),
+        advice="Give the ranks equal work in each step: batch by length, or by a number of tokens.",
+        most_saved_ns=waited_ns,
+    )
+
+
 def _worded(reason: Reason, name: str, has_gpu: bool) -> tuple[str, str]:
     cause = causes.TITLES.get(reason.cause, "")
     words = {"name": name, "time": format_time(reason.ns), "cause": cause[:1].lower() + cause[1:]}
     doing, advice = (text.format(**words) for text in REASONS.get(reason.cause, OTHER_REASON))
-    return doing * (has_gpu or reason.cause != stragglers.UNKNOWN), advice
+    if reason.cause == stragglers.UNKNOWN and not has_gpu:
+        return "", f"Compare the timeline of {name} with the others'."
+    return doing, advice
 
 
 def _name(case: Case, rank: Rank) -> str:

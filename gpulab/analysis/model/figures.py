@@ -75,6 +75,8 @@ def memory_figures(session: Session) -> MemoryUse | None:
         "process": memory.process,
         "device": memory.device if memory.device >= 0 else None,
         "peak_bytes": memory.peak_bytes,
+        "steps": len(memory.steps),
+        "run_peak_bytes": memory.run_peak_bytes,
         "reserved_bytes": memory.reserved_bytes,
         "limit_bytes": memory.limit_bytes,
         "has_run_out": bool(memory.failure),

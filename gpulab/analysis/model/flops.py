@@ -45,6 +45,7 @@ def of_gpu(times: OperatorTimes, steps: Steps) -> Flops | None:
 def of_cpu(session: Session) -> Flops | None:
     (found,) = session.query(
         "SELECT sum(flops)::DOUBLE AS flops, sum(duration_ns) FILTER (flops > 0) AS ns,"
+        " sum(self_ns) FILTER (regexp_matches(name, 'rnn|lstm|gru')) AS uncounted_ns,"
         " sum(self_ns) AS all_ns, arg_max(dtype, flops) AS dtype"
         f" FROM {while_measuring('operators')}"
     )
@@ -54,6 +55,6 @@ def of_cpu(session: Session) -> Flops | None:
         "per_step": round(basis.of_host(session, "operators").mean(found["flops"])),
         "mfu": None,
         "coverage": min(1, found["ns"] / max(1, found["all_ns"])),
-        "is_whole": True,
+        "is_whole": (found["uncounted_ns"] or 0) <= MOST_UNCOUNTED * found["ns"],
         "dtype": found["dtype"],
     }

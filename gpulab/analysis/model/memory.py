@@ -1,5 +1,6 @@
 """The memory of tensors: its peak by category and line, its course, and how far it can grow."""
 
+import itertools
 from collections import Counter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -25,6 +26,7 @@ PARAMETERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, OTHER = range(len(CATEGORIE
 IN_MODEL = (causes.FORWARD, causes.PREFILL, causes.GENERATION)
 # Near the limit, this share of memory lies in pieces too small to use.
 FRAGMENTED = 0.1
+FEWEST_LATER_STEPS = 6
 
 # The device on which memory ran out or, failing that, the GPU that was fullest.
 FULLEST = f"""
@@ -63,6 +65,8 @@ SELECT coalesce(limit_bytes, total_bytes) AS limit_bytes, total_bytes, first_byt
 FROM (SELECT max(memory_bytes) AS total_bytes FROM {{0}}.devices {OWN})
 LEFT JOIN (FROM {{0}}.allocators {OWN}) ON true
 """
+LATER = f"SELECT bytes FROM {{0}}.later_memory {OWN} ORDER BY step"
+RUN_PEAK = "SELECT max(peak_memory_bytes) AS bytes FROM {}.usage"
 STEPS = """
 SELECT start_ns, start_ns + duration_ns AS end_ns, is_warmup::INTEGER AS is_warmup FROM {0}.steps
 WHERE process = {process} ORDER BY start_ns
@@ -86,7 +90,6 @@ class Memory:
         self.sources = Sources(session, schema)
         session.query("SET asof_loop_join_threshold = 0")
         self.blocks, self._totals = session.arrays(sql(BLOCKS)), session.arrays(sql(TOTALS))
-        self._categorise()
         self.failure: Row | None = next(iter(session.query(sql(FAILURE))), None)
         (limits,) = session.query(sql(LIMITS))
         self.limit_bytes: int | None = limits["limit_bytes"]
@@ -97,6 +100,18 @@ class Memory:
         self.steps = [
             (a, b) for a, b, is_warmup in zip(*steps.values(), strict=True) if not is_warmup
         ]
+        # A program of ours has died if its baseline has. In a file, no step may follow.
+        if self.failure and session.manifest.workload.file:
+            has_died = not (steps["start_ns"] > self.failure["start_ns"]).any()
+        else:
+            has_died = session.manifest.has_run_out_of_memory
+        self.failure = self.failure if has_died else None
+        self._categorise()
+        self._later = session.arrays(sql(LATER))["bytes"]
+        peaks = (session.query(RUN_PEAK.format(name))[0]["bytes"] for name in session.baselines)
+        self.run_peak_bytes: int | None = (
+            max(filter(None, peaks), default=None) if device >= 0 else None
+        )
         if self.failure:
             self.steps = [step for step in self.steps if step[1] < self.failure["start_ns"]]
         self.times = self._moments()
@@ -147,27 +162,37 @@ class Memory:
         growing = self.held(self.times, is_new & ~self._is_of_the_weights)
         if not growing.any():
             return None
-        room = (1 - FRAGMENTED) * self.limit_bytes - (self.held(self.times) - growing)
+        fixed = self.held(self.times) - growing
+        # The run may have needed more than these steps did, as for a prompt or a longer batch.
+        unseen = max(0, (self.run_peak_bytes or 0) - self.peak_bytes)
+        growing[np.argmax(growing)] += unseen
+        room = (1 - FRAGMENTED) * self.limit_bytes - fixed
         return max(1.0, float((room[growing > 0] / growing[growing > 0]).min()))
 
     def growth(self) -> Growth | None:
-        """Find what stays allocated from every step, if the total rises with every step too."""
-        if len(self.steps) < 3:
+        """Find memory that keeps growing, and the stacks that grew in the recorded steps."""
+        if not self.steps:
             return None
         edges = np.array([self.steps[0][0], *(end for _, end in self.steps)])
+        blocks, stacks = self.blocks, Counter[int | None]()
+        held = [(blocks["start_ns"] <= ns) & (ns < blocks["end_ns"]) for ns in edges[[0, -1]]]
+        changed = np.flatnonzero(held[0] != held[1])
+        sizes = blocks["bytes"][changed] * np.where(held[1][changed], 1, -1)
+        for stack, places in groups(blocks["stack"][changed]):
+            stacks[stack if stack >= 0 else None] = int(sizes[places].sum())
+        if len(self._later) >= FEWEST_LATER_STEPS:
+            rate, steps = _rate_of_the_floor(self._later), len(self._later)
+        else:
+            rate, steps = self._steady_rate(edges), len(self.steps)
+        # On a CPU the later steps count all of the heap, so tensors must have grown too.
+        is_of_tensors = self.device >= 0 or stacks.total() >= rate / 2
+        return Growth(rate, +stacks, steps) if rate > 0 and is_of_tensors else None
+
+    def _steady_rate(self, edges: Array) -> float:
         rises = np.diff(held := self.held(edges))
         # On a CPU, the release of an older block may go unrecorded.
         is_more = held[-1] - (self._first_bytes or 0) >= rises.sum() / 2
-        if rises.min() <= 0 or not is_more:
-            return None
-        blocks, stacks = self.blocks, Counter[int | None]()
-        born = np.searchsorted(edges, blocks["start_ns"]) - 1
-        kept = np.flatnonzero((blocks["end_ns"] > edges[-1]) & (born >= 0) & (born < len(rises)))
-        for stack, places in groups(blocks["stack"][kept]):
-            sizes = np.bincount(born[kept[places]], blocks["bytes"][kept[places]], len(rises))
-            stacks[stack if stack >= 0 else None] = int(sizes.min())
-        size = min(float(np.median(rises)), stacks.total())
-        return Growth(size, +stacks, len(rises)) if size else None
+        return float(np.median(rises)) if len(rises) >= 3 and rises.min() > 0 and is_more else 0
 
     def _moments(self) -> Array:
         """List the times in the measured steps at which a peak could be."""
@@ -194,8 +219,17 @@ class Memory:
             [blocks["kind"], ACTIVATIONS, GRADIENTS, ACTIVATIONS],
             OTHER,
         )
+        if self.failure:  # a model that was being built is gone by the time that tensors are listed
+            built = {s for s in np.unique(blocks["stack"]).tolist() if self._is_in_constructor(s)}
+            kinds[np.isin(blocks["stack"], list(built)) & (kinds == OTHER)] = PARAMETERS
         blocks["kind"] = kinds
         self._is_of_the_weights = is_optimizers | (blocks["is_a_weight"] > 0)
+
+    def _is_in_constructor(self, stack: int) -> bool:
+        frames = (frame for frame in self.sources.outwards(stack) if frame["file"])
+        return any(
+            "torch/nn/modules/" in f["file"] and f["function"].endswith("__init__") for f in frames
+        )
 
 
 _KNOWN: WeakKeyDictionary[Session, Memory | None] = WeakKeyDictionary()
@@ -215,6 +249,18 @@ def peak_rows(memory: Memory) -> Columns:
     rows = {name: memory.blocks[name][alive] for name in ("stack", "kind", "bytes")}
     rest = {"stack": -1, "kind": OTHER, "bytes": memory.peak_bytes - rows["bytes"].sum()}
     return {name: np.r_[column, rest[name]] for name, column in rows.items()}
+
+
+def _rate_of_the_floor(sizes: Array) -> float:
+    """Return how fast the least in use rises, unless it levels off. A cycle has a level floor."""
+    thirds = np.array_split(sizes, 3)
+    first, last = (
+        (later.min() - earlier.min()) / len(earlier)
+        for earlier, later in itertools.pairwise(thirds)
+    )
+    end = thirds[2][-len(thirds[2]) // 4 :].min() - thirds[2].min()
+    is_level = last < first / 2 or end < last * len(thirds[2]) / 4
+    return 0 if first <= 0 or is_level else float(last)
 
 
 def _phases(meanings: Meanings, stacks: Array) -> Array:

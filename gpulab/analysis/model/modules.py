@@ -16,7 +16,7 @@ NO_MODULE = "(no module)"
 MOST_ROWS = 300
 KERNELS_BY_STACK = "SELECT stack, sum(total_ns) AS ns FROM measured_kernels GROUP BY ALL ORDER BY 1"
 # We name a module by its path and class. PyTorch's own traces number it among those of its class.
-OURS = re.compile(r"(.+) \((\w+)\)", re.DOTALL)
+OURS = re.compile(r"(.+) \(([^()]+)\)", re.DOTALL)
 THEIRS = re.compile(r"_\d+$")
 
 

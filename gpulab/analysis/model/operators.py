@@ -119,6 +119,12 @@ def operator_times(session: Session) -> OperatorTimes | None:
     return _KNOWN[session]
 
 
+def with_shapes(row: Row) -> str:
+    """Name a row briefly, as in "mm [8,16] [16,4] bfloat16"."""
+    shapes = " ".join(re.findall(r"\[[\d, ]+\]", row["shapes"] or "")).replace(", ", ",")
+    return " ".join(filter(None, [row["name"].removeprefix("aten::"), shapes, row["dtype"]]))
+
+
 def _owners(spans: Columns, launches: Columns) -> dict[str, Array]:
     """Find each launch's innermost operator, and any around it whose FLOPs are counted."""
     owners = {name: np.full(len(launches["thread"]), -1) for name in ("operator", "counted")}

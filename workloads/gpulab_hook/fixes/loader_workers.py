@@ -1,4 +1,5 @@
-# loader-workers: loaders prepare batches ahead, in a lasting worker for each spare core.
+# loader-workers: loaders prepare batches ahead, in a worker for each spare core. Workers are not
+# made persistent, since they would then miss any change to the dataset between epochs.
 import functools
 import inspect
 import os
@@ -20,10 +21,9 @@ def create_with_workers(*arguments: Any, **options: Any) -> None:
     workers = min(MOST_WORKERS, max(2, share - 1))
     # Each worker would go through the whole of an iterable dataset.
     is_indexed = not isinstance(given.arguments["dataset"], torch.utils.data.IterableDataset)
-    had = given.arguments.get("num_workers", 0)
-    if is_indexed and (had < workers or not given.arguments.get("persistent_workers")):
+    if is_indexed and given.arguments.get("num_workers", 0) < workers:
         note("loader-workers")
-        given.arguments.update(num_workers=max(had, workers), persistent_workers=True)
+        given.arguments["num_workers"] = workers
     create_loader(*given.args, **given.kwargs)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import statistics
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -20,61 +21,72 @@ TOKEN_TYPES = ("torch.int64", "torch.int32")
 
 class Probe(BaseProbe):
     def prepare(self) -> None:
-        self._loaded = Counter[str]()
-        self._at_ends: list[Counter[str]] = []  # of the steps
+        self._loaded: list[Counter[str]] = [Counter()]  # by step
         self._inputs: dict[int, list[Counter[str]]] = {}  # by outermost module, in one step
-        self._generations = 0
-        self._is_generating = any(frame.f_code.co_name == "generate" for frame in outwards())
-        self._is_in_module = False
+        self._generations, self._has_generated = 0, False
         if torch := sys.modules.get("torch"):
             self._module_call = torch.nn.Module._wrapped_call_impl.__code__
             loading = torch.utils.data.dataloader._BaseDataLoaderIter
             loading.__next__ = self._counting(loading.__next__)
+
+    def start(self) -> None:
+        del self._loaded[:-1]
 
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:
         """Watch the modules in the warm-up alone, since that takes time."""
         is_watched = name.endswith("warmup") and "torch" in sys.modules and not sys.gettrace()
         if is_watched:
-            sys.settrace(self._on_call)
+            self._watch()
         yield
         if is_watched:
             sys.settrace(None)
-        self._at_ends.append(self._loaded.copy())
+        self._loaded.append(Counter())
 
     def stop(self) -> Results | None:
-        ends = self._at_ends
-        if ends[1:] and (loaded := ends[-1] - ends[0]) and not self._generations:
-            each = {name: count / (len(ends) - 1) for name, count in loaded.items()}
-            each["each_call"] = round(loaded["samples"] / each.pop("batches") / (len(ends) - 1))
-            return {"batch": {"read_from": "the loader's batches", **each}}
-        if not (calls := max(self._inputs.values(), key=len, default=[])):
+        """Take the median step's batches, which passes over an evaluation or an epoch's end."""
+        steps = self._loaded[:-1] or [Counter()]
+        usual = {n: statistics.median_low(step[n] for step in steps) for n in ("samples", "tokens")}
+        if usual["samples"] and not self._has_generated:
+            batches = statistics.median_low(step["batches"] for step in steps)
+            counts = +Counter(**usual, each_call=usual["samples"] // batches)
+            return {"batch": {"read_from": "the loader's batches", **counts}}
+        if not self._inputs:
             return None
-        counts = sum(calls, Counter[str]())
-        if self._generations or self._is_generating:  # each call gives a token for each sequence
+        if self._has_generated:  # each call gives a token for each sequence
+            calls = max(self._inputs.values(), key=len)
             sequences = calls[-1]["samples"]
             counts = +Counter(tokens=sequences * len(calls), samples=sequences * self._generations)
-        return {
-            "batch": {
-                "read_from": "the model's inputs",
-                **counts,
-                "each_call": calls[-1]["samples"],
-            }
-        }
+        else:  # a model that is called more often than the others sees the same samples again
+            calls = min(self._inputs.values(), key=len)
+            counts = sum(calls, Counter[str]())
+        counts["each_call"] = calls[-1]["samples"]
+        return {"batch": {"read_from": "the model's inputs", **counts}}
 
     def _counting(self, next_batch: Any) -> Any:
         @functools.wraps(next_batch)
         def counting(loading: Any) -> Any:
             if counts := _count(batch := next_batch(loading)):
-                self._loaded.update(counts, batches=1)
+                self._loaded[-1].update(counts, batches=1)
             return batch
 
         return counting
 
+    def _watch(self) -> None:
+        """Begin anew. A step may begin inside a module's call, or inside `generate`."""
+        self._inputs, self._generations, frames = {}, 0, list(outwards())
+        modules = [frame for frame in frames if frame.f_code is self._module_call]
+        generating = [frame for frame in frames if frame.f_code.co_name == "generate"]
+        self._is_in_module, self._is_generating = bool(modules), bool(generating)
+        self._has_generated = self._is_generating
+        for frame in (*modules[-1:], *generating[-1:]):
+            frame.f_trace, frame.f_trace_lines = self._on_event, False
+        sys.settrace(self._on_call)
+
     def _on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
         if frame.f_code.co_name == "generate" and not self._is_generating:
             self._generations += 1
-            self._is_generating = True
+            self._is_generating = self._has_generated = True
         elif frame.f_code is self._module_call and not self._is_in_module:
             given, self._is_in_module = frame.f_locals, True
             has_weights = any(True for _ in given["self"].parameters())
@@ -102,6 +114,9 @@ def _count(batch: Any) -> Counter[str]:
     if isinstance(batch, Mapping):
         batch = [*(batch[key] for key in USUAL_KEYS if key in batch), *batch.values()]
     parts = batch[:16] if isinstance(batch, (list, tuple)) else ()
+    shapes = [getattr(part, "shape", ()) for part in parts]
+    if shapes[2:] and all(len(shape) == 3 and shape[0] in (1, 3) for shape in shapes):
+        return Counter(samples=len(batch))  # single images, as detection models take them
     return next(filter(None, map(_count, parts)), Counter())
 
 

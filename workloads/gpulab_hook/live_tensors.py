@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import json
+import ctypes
 import os
+import platform
 import resource
+import sys
 import time
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,34 +23,36 @@ from gpulab_hook.call_stacks import Stack
 from gpulab_hook.gpu_clock import gpus_in_use
 from gpulab_hook.line_log import LineLog
 from gpulab_hook.module_names import instances
-from gpulab_hook.patching import harmless
-from gpulab_hook.probes import BaseProbe
+from gpulab_hook.patching import harmless, hooked
 
 CPU = -1
+MALLOC_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 MOST_START_UP_LINES = 150_000
 Address = tuple[int, int]  # a device, and a place in it
 
 
-class Probe(BaseProbe):
-    follows_start_up = True
-
-    def __post_init__(self) -> None:
+class Tensors:
+    def __init__(self, follows_start_up: bool) -> None:
         self._at_failure: dict[str, Any] | None = None
-        self._start_up, self._first = None, dict[int, int]()
-        if self.follows_start_up and "GPULAB_NO_GPU" in os.environ:
-            self._start_up = StartUp()
+        self._first: dict[int, int] = {}
+        self._start_up = StartUp() if follows_start_up else None
         torch.cuda._lazy_call(harmless(self._watch_the_gpu))
+        sys.excepthook = hooked(harmless(self._on_uncaught), sys.excepthook, first=True)
 
-    def prepare(self) -> None:
+    def note_first(self) -> None:
+        """Note what is in use as the recording begins."""
         if self._start_up:
             self._start_up.stop()
         self._first = {gpu: torch.cuda.memory_allocated(gpu) for gpu in gpus_in_use()} or {
             CPU: sum(size for size, _ in self._on_cpu(_tensors()).values())
         }
 
-    def stop(self) -> None:
-        found = {"at_end": self._list(), "at_failure": self._at_failure}
-        Path(self.path("tensors", ".json")).write_text(json.dumps(found))
+    def listed(self) -> dict[str, Any]:
+        return {"at_end": self._list(), "at_failure": self._at_failure}
+
+    def _on_uncaught(self, _kind: Any, error: BaseException, _traceback: Any) -> None:
+        if "DefaultCPUAllocator" in str(error):
+            self._on_failure()
 
     def _watch_the_gpu(self) -> None:
         torch.cuda.memory._record_memory_history("state", context="state", stacks="python")
@@ -118,6 +121,22 @@ class StartUp:
     def origins(self) -> dict[Address, Stack]:
         storages = ((_storage(tensor()), stack) for tensor, stack in self._stacks)
         return {storage[0]: stack for storage, stack in storages if storage}
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in MALLOC_FIELDS.split())
+
+
+def in_use() -> dict[int, int]:
+    """Return each device's bytes, quickly. On a CPU that is all that malloc has handed out."""
+    if gpus := gpus_in_use():
+        return {gpu: torch.cuda.memory_allocated(gpu) for gpu in gpus}
+    # PyTorch for other processors has an allocator of its own.
+    count = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if not count or platform.machine() != "x86_64":
+        return {}
+    count.restype = _MallocInfo
+    return {CPU: (info := count()).uordblks + info.hblkhd}
 
 
 def _tensors() -> list[Any]:
