@@ -81,7 +81,7 @@ def ranks_of(session: Session) -> list[Rank]:
 
 
 def _sampled_ranks(session: Session) -> list[Rank]:
-    """Time the waits of ranks on a CPU by the sampler, which sees more steps than torch.profiler."""
+    """Time ranks' waits on a CPU by the sampler, which sees more steps than torch.profiler."""
     schema, ranks = session.pass_for("samples"), []
     rows = session.query(STEPPING.format(schema)) if schema != session.profile else []
     in_profile = {row["rank"]: row["process"] for row in session.query("FROM processes")}

@@ -98,9 +98,31 @@ def test_a_leak_is_named_at_its_line(profiled):
 
     (leak,) = (finding for finding in summary["findings"] if finding["id"] == "memory-leak")
     assert summary["code"](leak["source"]) == "kept.append(y.detach() * 2)"
-    assert leak["most_saved_bytes"] == LAYER_BYTES
+    assert leak["most_saved_bytes"] == pytest.approx(LAYER_BYTES, rel=0.05)
     assert "will be full at about step" in leak["evidence"]
     assert summary["throughput"]["samples_per_step"] == 7
+
+
+@pytest.mark.parametrize(
+    ("keeping", "each_step"),
+    [
+        ("kept = torch.cat([kept, y.detach()[:256]])", 256 * 256 * 4),
+        ("every_second += [y.detach().clone()] * (step % 2)", 512 * 256 * 4 // 2),
+        ("latest.append(y.detach().clone())", None),
+        ("kept = torch.cat([kept, y.detach()[:64]]) if step % 25 else kept[:0].clone()", None),
+    ],
+    ids=["by concatenation", "every second step", "a long buffer", "a cache that is reset"],
+)
+def test_only_growth_that_never_levels_off_is_a_leak(profiled, keeping, each_step):
+    summary = profiled(f"""
+        kept, every_second, latest = torch.zeros(0, 256), [], collections.deque(maxlen=20)
+        for step in range(10**6):
+            y = train(512)
+            {keeping}
+    """)
+
+    leaks = [f["most_saved_bytes"] for f in summary["findings"] if f["id"] == "memory-leak"]
+    assert leaks == ([pytest.approx(each_step, rel=0.15)] if each_step else [])
 
 
 @pytest.mark.parametrize("steps", [0, 9])

@@ -114,7 +114,7 @@ def _count(batch: Any) -> Counter[str]:
     if isinstance(batch, Mapping):
         batch = [*(batch[key] for key in USUAL_KEYS if key in batch), *batch.values()]
     parts = batch[:16] if isinstance(batch, (list, tuple)) else ()
-    shapes = [getattr(part, "shape", ()) for part in parts]
+    shapes: list[Any] = [getattr(part, "shape", ()) for part in parts]
     if shapes[2:] and all(len(shape) == 3 and shape[0] in (1, 3) for shape in shapes):
         return Counter(samples=len(batch))  # single images, as detection models take them
     return next(filter(None, map(_count, parts)), Counter())
