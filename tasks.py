@@ -19,7 +19,7 @@ PYTHON = "An interpreter on the host, to use instead of the pinned environment."
 SET = "NAME=VALUE: a switch of --model, such as dtype=bf16."
 DEVICE = "The GPU or MIG slice to use: 1, 0:2, 1g.10gb or a UUID. Default: all."
 TIMEOUT = "The longest that one pass may run. Default: 1h."
-YES = "Allow privileged set-up and a reboot on a host that is not our lab."
+YES = "Agree to run what somebody else's session, or this folder's invoke.yaml, says to run."
 CONTEXT = "A kubectl context. Default: the selected stack's GKE lab, else the current context."
 NAMESPACE = "The Kubernetes namespace. Default: the context's."
 OUT = "The session folder. Default: a new one under ./sessions."
@@ -134,7 +134,7 @@ def profile(
     workload = what.parse(duration)
     plan = flags.plan(host, device, passes, timeout, repeats, nsys_args, ncu_args, ncu_budget)
     plan.pod = pod.parse(sys_admin)
-    return playbook.or_its_last_report(lambda: playbook.profile(workload, plan, out, yes))
+    return playbook.or_its_last_report(lambda: playbook.profile(workload, plan, out))
 
 
 profile.optional = ("resume",)
@@ -226,7 +226,7 @@ def compare(
         playbook.parse_limits(fail_above, fail_memory_above),
         playbook.parse_rounds(rounds),
     )
-    return compare_revisions((before, after), what.parse(), limits, count, host, out, yes)
+    return compare_revisions((before, after), what.parse(), limits, count, host, out)
 
 
 @task(

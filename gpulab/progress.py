@@ -44,10 +44,11 @@ def warn(message: str) -> None:
     say(f"Warning: {message}", "yellow")
 
 
-def confirm(situation: str, question: str, yes: bool) -> None:
-    """Go on only with --yes, or with a yes at the terminal."""
+def confirm(situation: str, question: str, yes: bool, instead: str | None = None) -> None:
+    """Go on only with --yes, or with a yes at the terminal. `instead` is another way to agree."""
     if not yes and not sys.stdin.isatty():
-        raise GpulabError(situation, "There is no terminal to ask at. To go ahead, add --yes.")
+        way = instead or "add --yes"
+        raise GpulabError(situation, f"There is no terminal to ask at. To go ahead, {way}.")
     say(situation, "yellow")
     if not yes:
         console.print(f"{question} [y/N] ", end="")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpulab.errors import GpulabError, suggest
+from gpulab.errors import INVOKE, GpulabError, suggest
 from gpulab.project import config_folder
 
 SUFFIXES = ("yaml", "yml", "json")
@@ -42,6 +42,8 @@ HARMLESS = {
     *("dry_run", "folder", "port", "container", "undo", "out", "budget", "fix"),
     *("fail_memory_above", "samples_per_step", "tokens_per_step"),
 }
+# In these, --yes allows changes as root or a bill, so it cannot agree to a file as well.
+OTHER_USE_OF_YES = {"setup", "up"}
 EMPTY = ("", "~", "null")
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -103,7 +105,8 @@ def _agree(file: Path, task: str, flags: dict[str, Any], yes: bool) -> None:
             f"You have not agreed to these flags of {file} before. They can run programs and "
             "send files, with your rights and this shell's variables.",
             "Use them?",
-            yes,
+            yes and task not in OTHER_USE_OF_YES,
+            f"name the file: {INVOKE} -f {file.name} {task}" if task in OTHER_USE_OF_YES else None,
         )
         with contextlib.suppress(OSError):  # at worst, the user is asked again
             for name in new:

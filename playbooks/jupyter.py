@@ -32,7 +32,7 @@ STILL_THERE = (
 def jupyter(host: str | None, port: str | None) -> None:
     _local_port(port)  # refuse a bad one before anything takes minutes
     with connect(host, start=True) as target:
-        target = setup.ensure_ready(target, yes=False)
+        target = setup.ensure_ready(target)
         python = _environment(target)
         notebooks = read_sources("workloads", "*.ipynb")
         folder = target.agent.call(jupyter_server.notebooks, files=notebooks)

@@ -45,10 +45,10 @@ def or_its_last_report(profiling: Callable[[], Summary]) -> Mapping[str, object]
         return {**error.summary, "ok": False}
 
 
-def profile(workload: Workload, plan: Plan, out: str | None, yes: bool) -> Summary:
+def profile(workload: Workload, plan: Plan, out: str | None) -> Summary:
     check_out_folder(out)
     secrets.take_out(workload, plan)
-    return _persist(Manifest(workload=workload, plan=plan), plan, out, yes)
+    return _persist(Manifest(workload=workload, plan=plan), plan, out)
 
 
 def resume(named: str | None, asked: Workload | None, yes: bool) -> Summary:
@@ -70,10 +70,10 @@ def resume(named: str | None, asked: Workload | None, yes: bool) -> Summary:
     secrets.values(began)
     say(f"Resuming {folder}")
     manifest.plan.folder = str(folder)
-    return _persist(manifest, manifest.plan, None, yes)
+    return _persist(manifest, manifest.plan, None)
 
 
-def _persist(manifest: Manifest, plan: Plan, out: str | None, yes: bool) -> Summary:
+def _persist(manifest: Manifest, plan: Plan, out: str | None) -> Summary:
     """Run the session, and go on with it after a lost connection, which a pass outlives."""
     reached: Target | None = None
     recoveries = 0
@@ -82,7 +82,7 @@ def _persist(manifest: Manifest, plan: Plan, out: str | None, yes: bool) -> Summ
             while True:
                 try:
                     with connect(plan.host, start=True, plan=plan) as reached:
-                        return _session(reached, manifest, plan, out, yes)
+                        return _session(reached, manifest, plan, out)
                 except HostUnreachable as error:
                     recoveries += 1
                     if not reached or recoveries > MOST_RECOVERIES:
@@ -103,9 +103,9 @@ def _persist(manifest: Manifest, plan: Plan, out: str | None, yes: bool) -> Summ
             reached.say_what_bills()
 
 
-def _session(target: Target, manifest: Manifest, plan: Plan, out: str | None, yes: bool) -> Summary:
+def _session(target: Target, manifest: Manifest, plan: Plan, out: str | None) -> Summary:
     _keep_to_one_host(target, manifest, plan)
-    target = setup.ensure_ready(target, yes)
+    target = setup.ensure_ready(target)
     choice.choose(target, manifest, plan)
     context = _prepare(target, manifest, plan)
     choice.announce(manifest, plan)

@@ -46,7 +46,7 @@ def replay(
     if moved_to:
         _move_code(again.workload, moved_to)
 
-    replayed = profile(again.workload, again.plan, out, yes)["session"]
+    replayed = profile(again.workload, again.plan, out)["session"]
     finish = shlex.join([INVOKE, "compare", str(recorded.folder), replayed])
     with explaining_ctrl_c(Path(replayed), f"The replay is whole. To compare it: {finish}"):
         comparison = compare(str(recorded.folder), replayed, rounds="0")

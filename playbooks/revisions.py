@@ -24,7 +24,6 @@ def compare_revisions(
     rounds: int | None,
     host: str | None,
     out: str | None,
-    yes: bool,
 ) -> dict[str, Any]:
     """Profile each in a checkout of its own. The user's working tree is only read."""
     if not (workload.command and workload.code):
@@ -45,11 +44,11 @@ def compare_revisions(
             its_own = workload.model_copy(deep=True, update={"code": Code(folder=str(code))})
             its_own.data = [_brought(path, project, code) for path in workload.data]
             plan = Plan(host=host, passes=passes, optional=passes[1:])
-            profile(its_own, plan, str(folder / side), yes)
+            profile(its_own, plan, str(folder / side))
         sessions = result.open_sides(folder / SIDES[0], folder / SIDES[1])
         evidence = result.stored_evidence(*sessions)
         if rounds or (rounds is None and compare.is_open(evidence, limits)):
-            return compare.by_rounds(sessions, rounds, host, limits, folder, yes)
+            return compare.by_rounds(sessions, rounds, host, limits, folder, yes=False)
         return compare.conclude(sessions, evidence, limits, folder)
 
 

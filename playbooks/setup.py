@@ -66,12 +66,12 @@ def setup(host: str | None, layout: str | None, dry_run: bool, yes: bool) -> dic
     return result
 
 
-def ensure_ready(target: Target, yes: bool) -> Target:
-    """Set a host up for `profile`. No step's failure ends a session: most passes do without it."""
+def ensure_ready(target: Target) -> Target:
+    """Set a lab up for `profile`. No step's failure ends a session: most passes do without it."""
     _check_driver(target)
     if target.pod:  # which is otherwise set up as it is made
         return prepare.complete_image(target)
-    if not (target.lab or yes):
+    if not target.lab:
         return target
     machine = Machine(target)
     steps = steps_for(machine, layout=None)

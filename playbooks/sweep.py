@@ -117,7 +117,7 @@ class Sweep:
         say(f"\nVariant {number}: {label}{which_run}", "bold")
         name = re.sub(r"[^a-z0-9]+", "-", f"{number:02} {label}".lower())[:64].strip("-")
         folder = self.folder / (name if repeat == 1 else f"{name}-run-{repeat}")
-        variant.run(self.workload, self.plan, folder, self.price, self.request.yes)
+        variant.run(self.workload, self.plan, folder, self.price)
         if self.versions and variant.works and variant.changes and repeat == 1:
             variant.prove(self.versions)
         if variant.has_failed:
@@ -170,7 +170,7 @@ def _try_fixes(sweep: Sweep, session: Session) -> None:
     sweep.advice = {"session": str(session.folder), "untried": untried}
     say(f"Variants: at most {len(names) + 2}, each run {_times(sweep.plan.repeats)} and proved.")
     with sweep.running(workload):
-        sweep.versions = Versions(workload, sweep.plan, sweep.folder / "proofs", request.yes)
+        sweep.versions = Versions(workload, sweep.plan, sweep.folder / "proofs")
         sweep.versions.learn_from(signs)
         sweep.measure([Variant({}), *(Variant({FIX: n}, ids) for n, ids in answered.items())])
         together: list[str] = []

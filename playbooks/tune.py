@@ -57,7 +57,7 @@ def tune(
     with connect(plan.host, start=True, plan=plan.model_copy(deep=True)) as target:
         has_gpu = bool(target.facts.gpus)
     folder = create_folder(out, f"tune {workload.label}")
-    versions = Versions(workload, plan, folder, yes)
+    versions = Versions(workload, plan, folder)
     head = {"format_version": FORMAT_VERSION, "folder": str(folder), "workload": workload.label}
     kept = f"Nothing was handed over. The runs so far are sessions in {folder}"
     with in_use(folder), explaining_ctrl_c(folder, kept):

@@ -22,7 +22,7 @@ from playbooks.targets.prepare import workload_pins
 
 ON_LINUX = platform.system() == "Linux"
 ARCHITECTURE = "aarch64" if platform.machine() == "aarch64" else "64"
-SUPPORTED_PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
+SUPPORTED_PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t", "3.15t"]
 
 CONDA = {
     "pulumi": pulumi_cli.PACKAGES,
@@ -32,8 +32,8 @@ CONDA = {
     "go": ["go-nocgo=1.23"],  # it holds pprof; later versions build that on first use
     "old-glibc-compiler": [f"gxx_linux-{ARCHITECTURE}=13", f"sysroot_linux-{ARCHITECTURE}=2.28"],
     **{f"python{v}": [f"python={v}"] for v in ["3.9", "3.10", "3.11", "3.12"]},
-    **{f"python{v}": [f"python={v}", "python-gil"] for v in ["3.13", "3.14"]},
-    "python3.14t": ["python=3.14", "python-freethreading"],
+    **{f"python{v}": [f"python={v}", "python-gil"] for v in ["3.13", "3.14", "3.15"]},
+    **{f"python{v}t": [f"python={v}", "python-freethreading"] for v in ["3.13", "3.14", "3.15"]},
 }
 # Programs that must be the system's own, and the Debian packages that hold them.
 SYSTEM = {

@@ -143,6 +143,13 @@ def test_a_folders_file_runs_nothing_until_the_user_has_agreed_to_that(typing, c
         typing("profile")
 
 
+def test_the_yes_that_allows_a_reboot_does_not_agree_to_a_folders_host(typing):
+    Path("invoke.yaml").write_text("setup: {host: me@theirs}")
+
+    with pytest.raises(GpulabError, match=r"invoke -f invoke\.yaml setup"):
+        usual_flags.complete("setup", {"host": None, "yes": False}, {"yes": True})
+
+
 def test_harmless_flags_and_the_users_own_files_are_not_asked_about(typing):
     Path("invoke.yaml").write_text("profile: {steps: 5}")
     Path("~/.invoke.yaml").expanduser().write_text("profile: {python: mine}")

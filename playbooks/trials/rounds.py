@@ -49,12 +49,7 @@ class Rounds:
             self._sides = [rerun.fit(session.manifest, target, host) for session in sessions]
         for side, session in zip(self._sides, sessions, strict=True):
             side.plan.best_steps = rerun.best_steps(session)
-        self._sessions, self._folder, self._yes, self._is_in_pods = (
-            sessions,
-            folder,
-            yes,
-            target.pod,
-        )
+        self._sessions, self._folder, self._is_in_pods = sessions, folder, target.pod
         self._timer = "trace" if any(map(baseline_ends_early, sessions)) else "baseline"
         self._runs: turns.Runs = ([], [])
 
@@ -85,7 +80,7 @@ class Rounds:
         number, sessions, runs = len(self._runs[side]) + 1, self._sessions, self._runs
         say(f"Round {number}{of_how_many}: {SIDES[side]}", "bold")
         out = self._folder / f"{number}-{SIDES[side]}"
-        run = _time(self._sides[side], self._timer, out, self._yes)
+        run = _time(self._sides[side], self._timer, out)
         _require_recorded(sessions[side], sessions[1 - side], run.manifest.workload)
         runs[side].append(timings(run))
         if all(runs) and (reason := why_incomparable(runs[0][-1], runs[1][-1])):
@@ -121,14 +116,14 @@ def why_not_unasked(sessions: tuple[Session, Session]) -> str | None:
     return None
 
 
-def _time(side: rerun.Rerun, pass_name: str, out: Path, yes: bool) -> Session:
+def _time(side: rerun.Rerun, pass_name: str, out: Path) -> Session:
     plan = Plan(
         **side.plan.model_dump(
             include={"host", "pod", "cwd", "device", "timeout_seconds", "best_steps"}
         ),
         passes=[pass_name],
     )
-    profile(side.workload.model_copy(deep=True), plan, str(out), yes)
+    profile(side.workload.model_copy(deep=True), plan, str(out))
     return open_session(out)
 
 

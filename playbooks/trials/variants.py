@@ -70,17 +70,15 @@ class Variant:
     def works(self) -> bool:
         return bool(self.runs) and not self.has_failed
 
-    def run(
-        self, workload: Workload, plan: Plan, folder: Path, price: float | None, yes: bool
-    ) -> None:
+    def run(self, workload: Workload, plan: Plan, folder: Path, price: float | None) -> None:
         """Run the variant one more time. A failure is recorded, and is a row like any other."""
         changed, plan = _changed(workload, plan, self.changes)
         try:
             if changed.model and (problem := builtin.clash(changed.model, changed.options)):
                 raise GpulabError(problem, "")
-            profile(changed, plan, str(folder), yes)
+            profile(changed, plan, str(folder))
             self._read(folder, price)
-            self.runs[-1] = _by_kernels(changed, plan, folder, yes) or self.runs[-1]
+            self.runs[-1] = _by_kernels(changed, plan, folder) or self.runs[-1]
         except GpulabError as error:
             self.facts = _failure(folder, error)
         if changed.code:  # later runs get this content, though its folder be edited meanwhile
@@ -172,7 +170,7 @@ def agreement(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | None
     return "same" if error <= SAME_WITHIN else "close"
 
 
-def _by_kernels(workload: Workload, plan: Plan, folder: Path, yes: bool) -> Timings | None:
+def _by_kernels(workload: Workload, plan: Plan, folder: Path) -> Timings | None:
     """Time marked steps by a trace, if it shows that the baseline timed only their queueing."""
     session = open_session(folder)
     has_gpu = session.manifest.host and session.manifest.host.gpus
@@ -180,7 +178,7 @@ def _by_kernels(workload: Workload, plan: Plan, folder: Path, yes: bool) -> Timi
         return None
     traced = Plan.model_validate(plan.model_dump(exclude={"id", "folder"}) | {"passes": ["trace"]})
     try:
-        session = open_session(profile(workload, traced, str(folder / "traced"), yes)["session"])
+        session = open_session(profile(workload, traced, str(folder / "traced"))["session"])
     except NothingCaptured:  # so nothing was queued
         return None
     return timings(session) if clocks(session, "trace") == {"kernels"} else None

@@ -62,8 +62,8 @@ class Version:
 class Versions:
     """Runs them as sessions in one folder. No run may last much beyond the `deadline`."""
 
-    def __init__(self, workload: Workload, plan: Plan, folder: Path, yes: bool) -> None:
-        self.workload, self.plan, self.folder, self._yes = workload, plan, folder, yes
+    def __init__(self, workload: Workload, plan: Plan, folder: Path) -> None:
+        self.workload, self.plan, self.folder = workload, plan, folder
         self.deadline = float("inf")
         self.precision = "float32"  # the program's own
         self.original = Version(list(workload.fixes))
@@ -117,7 +117,7 @@ class Versions:
         )
         name = f"{next(self._numbers):02}-{purpose}-{(version.fixes or ['original'])[-1]}"
         try:
-            profile(workload, plan, str(self.folder / name), self._yes)
+            profile(workload, plan, str(self.folder / name))
         finally:
             if workload.code:  # later runs get this content, though its folder be edited meanwhile
                 self.workload.code = workload.code.model_copy(update={"host_folder": None})

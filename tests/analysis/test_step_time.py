@@ -49,7 +49,7 @@ def run(plain_build, tmp_path, monkeypatch):
         Path("train.py").write_text(source)
         workload = flags.workload(None, command, python)
         flags.add_steps(workload, "6")
-        return profile(workload, flags.plan("local", None, passes), out, yes=False)
+        return profile(workload, flags.plan("local", None, passes), out)
 
     return run
 

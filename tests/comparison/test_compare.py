@@ -51,9 +51,58 @@ def test_repeats_count_as_processes_but_ranks_and_failed_passes_do_not(tmp_path)
 
     assert (result["before"]["processes"], result["after"]["processes"]) == (2, 1)
     assert (result["verdict"], result["ratio"]) == ("unclear", pytest.approx(1.1))
-    assert result["ok"] and result["gate"]["state"] == "undecided"
+    assert (result["ok"], result["exit_status"], result["gate"]["state"]) == (False, 2, "undecided")
     assert result["next_step"] == f"invoke compare {before} {after} --rounds 10"
     assert "a is not complete" in result["notes"][0]
+
+
+def using(*milliseconds, **usage):
+    def fill(tables):
+        steps(*milliseconds)(tables)
+        tables.add("usage", **usage)
+
+    return fill
+
+
+@pytest.mark.parametrize(
+    "slower", [[10] * 9 + [450], [12] * 10], ids=["a stall every tenth step", "a fifth slower"]
+)
+def test_a_gate_never_passes_what_it_has_not_ruled_out(tmp_path, slower):
+    before = stored(tmp_path / "before", baseline=steps(*[10] * 20))
+    after = stored(tmp_path / "after", baseline=steps(*slower * 2))
+
+    assert invoke("compare", before, after, "--fail-above=5%").returncode in (1, 2)
+
+
+@pytest.mark.parametrize(("cpu_share", "verdict"), [(1.0, "unclear"), (0.02, "slower")])
+def test_only_time_on_the_cpu_is_doubted_for_the_hosts_load(tmp_path, cpu_share, verdict):
+    sides = (
+        stored(tmp_path / str(ms), baseline=using(ms, ms, cpu_share=cpu_share)) for ms in (10, 16)
+    )
+
+    assert gpulab.compare(*sides)["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("peak", "state"), [(104, "passed"), (106, "failed"), (None, "unjudged")])
+def test_the_memory_gate_judges_the_peak(tmp_path, peak, state):
+    before = stored(tmp_path / "before", baseline=using(10, peak_memory_bytes=100))
+    after = stored(tmp_path / "after", baseline=using(10, peak_memory_bytes=peak))
+
+    result = compare(before, after, fail_memory_above="5%")
+
+    assert (result["memory_gate"]["state"], result["ok"]) == (state, state == "passed")
+
+
+def test_a_name_cannot_break_out_of_the_markdown(tmp_path):
+    name = "a`|<b>@team"
+    sides = (
+        stored(tmp_path / str(ms), trace=traced(1, [("net.py", 1, name, ms)])) for ms in (1, 4)
+    )
+
+    lines = Path(compare(*sides)["markdown"]).read_text().splitlines()
+
+    named = [line for line in lines if "@team" in line]
+    assert named and all((line.count("`"), line.count("|")) == (2, 5) for line in named)
 
 
 def test_a_session_with_no_finished_pass_is_refused_with_the_way_to_finish_it(tmp_path):

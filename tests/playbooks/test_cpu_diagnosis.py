@@ -36,7 +36,7 @@ def diagnose(tmp_path, monkeypatch):
         workload = flags.workload(None, "python train.py", python or workload_python())
         flags.add_steps(workload, steps=steps)
         flags.add_project(workload, None, None, (), (), ())
-        summary = profile(workload, flags.plan("local", None, "baseline,sample"), "out", yes=False)
+        summary = profile(workload, flags.plan("local", None, "baseline,sample"), "out")
         for cut in ("budget", "budget_by_phase"):
             assert sum(row["ns"] for row in summary[cut]) == summary["steps"]["mean_ns"]
         line = summary["findings"][0]["source"]

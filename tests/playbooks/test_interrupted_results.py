@@ -25,7 +25,7 @@ def press(*_):
     signal.raise_signal(signal.SIGINT)
 
 
-def on_a_lab(workload, plan, out, yes):
+def on_a_lab(workload, plan, out):
     lab = {"lab": {"hourly_price_usd": 3.5}}
     return {"session": stored(Path(out).absolute(), manifest=lab, baseline=steps(10))}
 

@@ -32,7 +32,7 @@ def in_own_folder(tmp_path, monkeypatch):
 def told_after_ctrl_c(command, host="local"):
     plan = flags.plan(host, None, "baseline")
     with pytest.raises(KeyboardInterrupt) as interrupt:
-        profile.profile(Workload(command=command, in_place=True), plan, "my out", yes=False)
+        profile.profile(Workload(command=command, in_place=True), plan, "my out")
     return "\n".join(interrupt.value.__notes__)
 
 

@@ -155,7 +155,7 @@ def test_two_sessions_take_turns_on_a_gpu(with_gpu, capsys):
             None, "mkdir held && until [ -e go ]; do sleep 0.1; done; rmdir held"
         )
         workload.in_place = True
-        return playbook.profile(workload, flags.plan("local", None, "baseline"), None, yes=False)
+        return playbook.profile(workload, flags.plan("local", None, "baseline"), None)
 
     with ThreadPoolExecutor() as pool:
         sessions = [pool.submit(session) for _ in range(2)]

@@ -59,7 +59,7 @@ def logged():
 
 def test_ones_own_session_replays_unasked_for_as_long_as_its_code_can_be_found(capsys):
     workload = Workload(command="sh job.sh", code=project("old"))
-    session = profile(workload, flags.plan("local", None, "baseline"), "old", False)["session"]
+    session = profile(workload, flags.plan("local", None, "baseline"), "old")["session"]
     Path("project").rename("moved")
     forget_code()
 
@@ -98,7 +98,7 @@ def test_rounds_run_each_sides_own_code_in_pairs(monkeypatch):
 
 
 def test_rounds_that_can_give_no_verdict_stop_after_the_first(monkeypatch):
-    def run(workload, plan, out, yes):
+    def run(workload, plan, out):
         stored(Path(out), baseline=steps(10) if workload.command == "marked" else unmarked)
 
     monkeypatch.setattr("playbooks.trials.rounds.profile", run)

@@ -38,9 +38,7 @@ def server(server, tmp_path, plain_build, monkeypatch):
 
 def run_session(server):
     plan = Plan(host=server.target, timeout_seconds=60)
-    return profile.profile(
-        Workload(command=f"{LOG_RUN}; {KERNEL}", in_place=True), plan, None, yes=False
-    )
+    return profile.profile(Workload(command=f"{LOG_RUN}; {KERNEL}", in_place=True), plan, None)
 
 
 def cut_connection(monkeypatch, should_cut):

@@ -154,9 +154,9 @@ def test_on_a_lab_profile_sets_up_unasked_and_a_package_never_drags_in_a_driver(
     monkeypatch.setattr(setup, "steps_for", only("compiler", "ncu", "nvtop"))
 
     with machine.connect() as target:
-        assert not setup.ensure_ready(target, yes=False).facts.has_compiler
+        assert not setup.ensure_ready(target).facts.has_compiler
     with machine.connect(as_lab=True) as target:
-        assert setup.ensure_ready(target, yes=False).facts.has_compiler
+        assert setup.ensure_ready(target).facts.has_compiler
 
     assert "nsight-compute-2025.3.1 would change the GPU driver" in capsys.readouterr().err
     assert machine.run("dpkg-query", "--show", DRIVER).split() == [DRIVER, "1"]
@@ -173,7 +173,7 @@ def test_the_live_parameter_decides_and_a_vain_reboot_is_not_repeated(make_machi
     with pytest.raises(GpulabError, match="No second reboot"):
         run_setup(machine, yes=True)
     with machine.connect(as_lab=True) as target:
-        setup.ensure_ready(target, yes=False)
+        setup.ensure_ready(target)
 
     assert len(machine.commands("reboot")) == 1
 

@@ -124,9 +124,9 @@ def test_hosts_are_varied_and_a_cpu_is_not_passed_off_as_a_slow_gpu(modelled_ses
 def test_repeats_take_turns_and_are_judged_in_pairs(modelled_sessions, monkeypatch):
     order = []
 
-    def noting(workload, plan, out, yes):
+    def noting(workload, plan, out):
         order.append(workload.options["batch"])
-        store_modelled(workload, plan, out, yes)
+        store_modelled(workload, plan, out)
 
     monkeypatch.setattr("playbooks.trials.variants.profile", noting)
 

@@ -56,7 +56,7 @@ def sliced_gpu(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def store_modelled(workload, plan, out, yes):
+def store_modelled(workload, plan, out):
     """In place of `profile`. The host named local has no GPU, and a device is a MIG slice."""
     baseline = Path(out, "baseline")
     baseline.mkdir(parents=True)

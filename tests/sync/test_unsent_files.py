@@ -75,7 +75,7 @@ def test_ignored_data_is_named_before_the_run_in_its_failure_and_in_the_report(r
     def run(*data):
         workload = flags.workload(None, "python3 train.py")
         flags.add_project(workload, ".", None, (), (), data)
-        return profile(workload, flags.plan("local", None, "baseline"), None, yes=False)
+        return profile(workload, flags.plan("local", None, "baseline"), None)
 
     with pytest.raises(GpulabError, match=r"You have data/char/train\.bin.*--data data/char/train"):
         run()

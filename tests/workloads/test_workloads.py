@@ -259,9 +259,7 @@ def test_two_ranks_under_torchrun_make_one_session(tmp_path):
     workload = flags.workload("mnist", None, workload_python(), settings=["ranks=2", "batch=5"])
     flags.add_steps(workload, "2")
 
-    summary = profile(
-        workload, flags.plan("local", None, "torch"), str(tmp_path / "out"), yes=False
-    )
+    summary = profile(workload, flags.plan("local", None, "torch"), str(tmp_path / "out"))
 
     session = open_session(tmp_path / "out")
     assert column(session, "SELECT rank FROM processes ORDER BY rank") == [0, 1]

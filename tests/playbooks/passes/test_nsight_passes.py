@@ -62,7 +62,7 @@ def run(passes=None, command="python3 train.py", secrets=(), **options):
     workload = flags.workload(None, command)
     flags.add_steps(workload, "5")
     workload.secrets = list(secrets)
-    return profile(workload, flags.plan("local", None, passes, **options), "out", yes=False)
+    return profile(workload, flags.plan("local", None, passes, **options), "out")
 
 
 def job_in(folder, script):

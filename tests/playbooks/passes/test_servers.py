@@ -53,7 +53,7 @@ def serve(tmp_path, monkeypatch):
         flags.add_server(workload, f"http://127.0.0.1:{port}/", load)
         workload.shared = ["workers"]
         plan = flags.plan("local", None, **{"passes": "baseline"} | plan)
-        return profile(workload, plan, "out", yes=False)
+        return profile(workload, plan, "out")
 
     return run
 

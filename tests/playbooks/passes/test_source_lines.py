@@ -38,7 +38,7 @@ def project(plain_build, monkeypatch, tmp_path):
 
 def profiled(out, **how):
     workload = Workload(command="python3 train.py", secrets=["WORD"], **how)
-    profile(workload, Plan(passes=["trace"], host="local", timeout_seconds=60), str(out), True)
+    profile(workload, Plan(passes=["trace"], host="local", timeout_seconds=60), str(out))
     return open_session(out)
 
 

@@ -33,7 +33,7 @@ def run(tmp_path, monkeypatch):
     def run(command, env=(), secret=("WANDB",)):
         workload = flags.workload(None, command)
         flags.add_project(workload, None, None, env, secret, ())
-        return profile(workload, flags.plan("local", None, "baseline"), "out", yes=False)
+        return profile(workload, flags.plan("local", None, "baseline"), "out")
 
     return run
 

@@ -83,7 +83,7 @@ def evicted(record, bed, data_claim, gke_lab):
     plan.pod = Pod(service_account="trainer", pull_secrets=["registry"], volumes=["data:/data"])
 
     eviction = meanwhile(lambda: evict_when_stalled(bed, data_claim))
-    record.summary = profile.profile(workload, plan, "out", yes=False)
+    record.summary = profile.profile(workload, plan, "out")
     record.pod, record.left = eviction.result(), left_in(bed)
     record.manifest = manifest = open_session("out").manifest
 
@@ -240,6 +240,6 @@ def test_what_a_pods_image_lacks_is_installed_before_its_requirements(bed, data_
     )
     plan = Plan(pod=Pod(context=CONTEXT), passes=["baseline"], timeout_seconds=60)
 
-    profile.profile(workload, plan, "out", yes=False)
+    profile.profile(workload, plan, "out")
 
     assert calls.index(["python3-venv", "python3-dev"]) < calls.index(dependencies.install)

@@ -47,7 +47,7 @@ def project(tmp_path, monkeypatch):
 
 
 def run(command, passes="baseline"):
-    return profile(flags.workload(None, command), flags.plan("local", None, passes), "out", False)
+    return profile(flags.workload(None, command), flags.plan("local", None, passes), "out")
 
 
 def job(folder, command):
@@ -241,7 +241,7 @@ def test_a_pass_shows_its_steps_without_a_terminal(plain_build, monkeypatch, cap
     workload = flags.workload(None, "python3 t.py")
     flags.add_steps(workload, "3")
 
-    profile(workload, flags.plan("local", None, "baseline"), "out", yes=False)
+    profile(workload, flags.plan("local", None, "baseline"), "out")
 
     assert re.search(r"s: step \d of 4", capsys.readouterr().err)
 

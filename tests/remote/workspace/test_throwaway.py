@@ -39,7 +39,7 @@ def run(mine, tmp_path):
         workload, before = flags.workload(None, command, python), contents(mine)
         flags.add_project(workload, sync, None, env, (), ())
         flags.add_originals(workload, in_place, share)
-        profile(workload, flags.plan("local", None, "baseline"), str(tmp_path / "out"), yes=False)
+        profile(workload, flags.plan("local", None, "baseline"), str(tmp_path / "out"))
         assert in_place or share or contents(mine) == before
         return (tmp_path / "out/baseline/output.log").read_text()
 

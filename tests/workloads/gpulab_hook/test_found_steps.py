@@ -46,7 +46,7 @@ def run(tmp_path, monkeypatch):
         workload = flags.workload(None, command, python)
         flags.add_steps(workload, **{"steps": None} | steps)
         flags.add_project(workload, None, None, env, (), ())
-        return profile(workload, flags.plan("local", None, passes), "out", yes=False)
+        return profile(workload, flags.plan("local", None, passes), "out")
 
     return run
 

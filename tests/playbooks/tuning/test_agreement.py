@@ -1,0 +1,104 @@
+"""The proof, on real PyTorch: harmless changes pass it, and those that change results do not."""
+
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+
+from playbooks import flags
+from playbooks.trials.versions import Version, Versions
+from playbooks.tuning import agreement
+from playbooks.tuning.fixes import FIXES
+from tests.support.forking import workload_python
+
+pytestmark = pytest.mark.linux
+
+# It sets no seed, and its loss hardly moves.
+TRAINING = """
+import torch
+from torch import nn
+images, labels = torch.randn(400, 3, 8, 8), torch.randint(5, (400,))
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return zip(images, labels)
+model = nn.Sequential(
+    nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Dropout(), nn.Flatten(), nn.Linear(576, 5)
+)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+for x, y in torch.utils.data.DataLoader(Stream(), batch_size=8):
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(model(x), y).backward()
+    optimizer.step()
+"""
+BROKEN = {
+    "an optimizer that never steps": (
+        "torch.optim.Adam.step = lambda self: None",
+        None,
+        "in its updates",
+    ),
+    "workers that repeat an iterable dataset": (
+        """
+        create = torch.utils.data.DataLoader.__init__
+        torch.utils.data.DataLoader.__init__ = functools.partialmethod(create, num_workers=2)
+        """,
+        None,
+        "other batches",
+    ),
+    "autocast around the whole program": (
+        'torch.autocast("cpu", torch.bfloat16).__enter__()',
+        "bfloat16",
+        "in its outputs",
+    ),
+    "a replay with stale outputs": (
+        """
+        def replay(model, call, captured=[]):
+            return lambda x: captured.append(x) or call(captured[0])
+        on_models(replay)
+        """,
+        "bfloat16",
+        "in its outputs",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def versions(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("proofs")
+    (folder / "project").mkdir()
+    (folder / "project/train.py").write_text(TRAINING)
+    workload = flags.workload(None, "python train.py", workload_python())
+    flags.add_steps(workload, "10")
+    flags.add_project(workload, str(folder / "project"), None, (), (), ())
+    return Versions(workload, flags.plan("local", None, None), folder)
+
+
+@pytest.mark.parametrize("fixes", [["fused-optimizer", "channels-last"], ["bf16"]], ids=" ".join)
+def test_a_fix_that_only_rounds_differently_is_proved(versions, fixes):
+    proved = versions.prove(Version(fixes))
+
+    assert proved.verdict == agreement.WITHIN_ROUNDING, proved
+    assert proved.errors.keys() == set(agreement.QUANTITIES)
+
+
+def test_the_loader_fix_leaves_an_iterable_dataset_alone(versions):
+    assert versions.prove(Version(["loader-workers"])).verdict == agreement.IDENTICAL
+
+
+@pytest.mark.parametrize(("source", "precision", "reason"), BROKEN.values(), ids=BROKEN)
+def test_a_change_of_results_is_refused(versions, monkeypatch, source, precision, reason):
+    fix = SimpleNamespace(source=textwrap.dedent(source), precision=precision)
+    monkeypatch.setitem(FIXES, "broken", fix)
+
+    proved = versions.prove(Version(["broken"]))
+
+    assert proved.verdict == agreement.NOT_PROVED
+    assert reason in proved.reason
+
+
+def test_nothing_is_proved_of_a_program_that_differs_from_itself():
+    def run(value):
+        return {"0 outputs 0 0": [[4, abs(value), value]]}
+
+    proved = agreement.judge(run(1), run(-1), run(1), 2**-23, dict)
+
+    assert proved.verdict == agreement.NOT_PROVED and "Two runs" in proved.reason
