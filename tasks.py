@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gpulab.session.manifest import Pod, Workload
 
 HOST = "local, or USER@HOST[:PORT]. Default: the selected stack's lab, else this machine."
+OWN_HOST = "local (the default), or USER@HOST[:PORT]."
 PYTHON = "An interpreter on the host, to use instead of the pinned environment."
 SET = "NAME=VALUE: a switch of --model, such as dtype=bf16."
 DEVICE = "The GPU or MIG slice to use: 1, 0:2, 1g.10gb or a UUID. Default: all."
@@ -473,9 +474,25 @@ def inject(
 
 
 @task(
+    command="The program, in one string. Without it, print the variables for a script of your own.",
+    name="The name by which `capture` finds it. Default: job.",
+    host=OWN_HOST,
+)
+def launch(command: str | None = None, name: str = "job", host: str = "local") -> None:
+    """Start a program with the tracer asleep, so that `capture` can look at it later.
+
+    Example: invoke launch --command "torchrun --nproc-per-node 8 train.py"
+    """
+    from playbooks.launch import launch
+
+    launch(command, name, host)
+
+
+@task(
     _print_summary,
-    target="deployment/NAME, another kind of workload, pod/NAME, or pvc/NAME for pods that ended.",
-    seconds="How long to trace a running pod. Default: 30.",
+    target="The name that `launch` gave it, or in Kubernetes KIND/NAME, or pvc/NAME if it ended.",
+    seconds="How long to trace. Default: 30.",
+    host=OWN_HOST,
     container="The container. Default: the first that is traced.",
     context=CONTEXT,
     namespace=NAMESPACE,
@@ -490,14 +507,15 @@ def capture(
     namespace: str | None = None,
     out: str | None = None,
     image: str | None = None,
+    host: str | None = None,
 ) -> object:
-    """Fetch a session from a pod that `inject` prepared, with no restart.
+    """Trace a running program that `launch` or `inject` prepared, with no restart.
 
     Example: invoke capture deployment/server --seconds 30
     """
     from playbooks.capture import capture
 
-    return capture(target, seconds, container, context, namespace, out, image)
+    return capture(target, seconds, container, context, namespace, out, image, host)
 
 
 @task(
@@ -608,17 +626,15 @@ def monitor(host: str | None = None, once: bool = False) -> object:
     return monitor(host, once)
 
 
-@task(lambda built: print(built["library"]), host="local (the default), or USER@HOST[:PORT].")
+@task(lambda built: print(built["library"]), host=OWN_HOST)
 def build(host: str = "local") -> dict[str, str]:
     """Build the tracer and print its path.
 
     Example: invoke build
     """
-    from playbooks.targets.connect import connect
-    from playbooks.targets.prepare import build_tracer
+    from playbooks.build import build
 
-    with connect(host) as target:
-        return build_tracer(target)
+    return build(host)
 
 
 @task(

@@ -21,12 +21,16 @@ from invoke.tasks import Task
 from gpulab import usual_flags
 from gpulab.errors import INVOKE, GpulabError
 from gpulab.project import project_root
+from gpulab.task_help import list_by_job
 
 Body = Callable[..., Any]
 REQUIRED = inspect.Parameter.empty
 NOTHING_LEFT = "This task left nothing running, and started nothing that costs money."
 TASK_NAMES: set[str] = set()
 TAKE_A_COMMAND = ("--command", "--setup", "--load")
+
+# Invoke lists tasks by name, and a file of tasks has no other way to change that.
+Program.list_flat = list_by_job  # type: ignore[assignment]
 
 
 class Flag(NamedTuple):

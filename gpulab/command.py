@@ -1,15 +1,12 @@
 """`gpulab` and `./run`: Invoke, with our project as its search root and help made for it."""
 
-import inspect
 import os
 import re
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
 
 from invoke.exceptions import ParseError
-from invoke.parser.argument import Argument
 from invoke.program import Program
 from invoke.vendor.yaml import YAMLError
 
@@ -17,6 +14,7 @@ from gpulab import project_copies
 from gpulab.cli import quiet_if_unread
 from gpulab.errors import INVOKE, suggest
 from gpulab.project import is_installed, project_root
+from gpulab.task_help import about, list_by_job, usage
 
 USEFUL_CORE_FLAGS = {
     "config": "A file of usual flags, read before ./invoke.yaml and ~/.invoke.yaml.",
@@ -95,9 +93,8 @@ class _Program(Program):
     def print_help(self) -> None:
         self.load_collection()
         print(f"Usage: {self.binary} TASK [FLAGS]\n")
-        print(f"Example: {self.binary} profile --model flan-t5\n\nTasks:")
-        tasks = sorted(self.collection.tasks.items(), key=lambda pair: _line_number(pair[1]))
-        self.print_columns([(name, _about(task)[0]) for name, task in tasks])
+        print(f'Example: {self.binary} profile --command "python train.py"\n')
+        list_by_job(self)
         print("Flags:")
         self.print_columns([(f"--{name}", text) for name, text in USEFUL_CORE_FLAGS.items()])
 
@@ -105,22 +102,7 @@ class _Program(Program):
         context = self.parser.contexts[name]
         positional = [argument.names[0].upper() for argument in context.positional_args]
         print("Usage:", self.binary, name, *positional, *(["[FLAGS]"] if context.args else []))
-        about = "\n".join(_about(self.collection[name]))
-        print("\n" + re.sub(r"\binvoke |\./run ", lambda _: f"{self.binary} ", about) + "\n")
+        text = "\n".join(about(self.collection[name]))
+        print("\n" + re.sub(r"\binvoke |\./run ", lambda _: f"{self.binary} ", text) + "\n")
         if context.args:
-            self.print_columns([(_usage(each), each.help) for each in context.args.values()])
-
-
-def _line_number(task: Any) -> int:
-    return int(inspect.unwrap(task.body).__code__.co_firstlineno)
-
-
-def _about(task: Any) -> list[str]:
-    return (inspect.getdoc(task) or "").splitlines() or [""]
-
-
-def _usage(argument: Argument) -> str:
-    if argument.positional:
-        return argument.names[0].upper()
-    value = " [VALUE]" if argument.optional else " VALUE" if argument.takes_value else ""
-    return f"--{argument.names[0]}{value}"
+            self.print_columns([(usage(each), each.help) for each in context.args.values()])

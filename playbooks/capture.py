@@ -1,7 +1,8 @@
-"""`invoke capture`: a session from pods that `inject` prepared, running or ended."""
+"""`invoke capture`: a session from a program that `launch` or `inject` gave the tracer."""
 
 import contextlib
 import re
+import shlex
 import shutil
 import tempfile
 import time
@@ -9,10 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from gpulab.errors import GpulabError
-from gpulab.hosts import traced_pods
+from gpulab.hosts import launched, traced_pods
 from gpulab.hosts.trace_files import TraceFile, download, fetch_claim
 from gpulab.hosts.traced_pods import TARGETS, TracedPod
-from gpulab.kube import installer
 from gpulab.progress import if_interrupted, stage, warn
 from gpulab.readers.trace import PATTERN, read_traces
 from gpulab.session.database import Database
@@ -23,8 +23,10 @@ from gpulab.session.tables import TableWriter
 from gpulab.units import parse_count, parse_duration
 from playbooks.analyze import write_report
 from playbooks.targets import clusters
+from playbooks.targets.connect import connect
 from playbooks.targets.pod_flags import IMAGE, checked
 
+Traced = TracedPod | launched.Node
 CLAIM_KINDS = ("pvc", "persistentvolumeclaim", "persistentvolumeclaims")
 PASS = "trace"
 # A tracer looks for a request five times a second, and waits up to five for the GPU's queue.
@@ -41,15 +43,48 @@ def capture(
     namespace: str | None = None,
     out: str | None = None,
     image: str | None = None,
+    host: str | None = None,
+) -> Summary:
+    has_unit = seconds.strip()[-1:].isalpha()
+    length = parse_count("--seconds", str(parse_duration(seconds)) if has_unit else seconds)
+    check_out_folder(out)
+    if "/" in target and not host:
+        return _from_cluster(target, length, container, context, namespace, out, image)
+    if "/" in target or container or context or namespace or image:
+        raise GpulabError(
+            f"{target} is in Kubernetes, which has no --host."
+            if "/" in target
+            else f"{target!r} does not name a kind and an object.",
+            f"{TARGETS} For a program that `launch` started, give only its name and --host.",
+        )
+    return _from_host(launched.checked(target), length, host or "local", out)
+
+
+def _from_host(name: str, length: int, host: str, out: str | None) -> Summary:
+    with connect(host) as reached, staging() as fetched:
+        with if_interrupted(lambda: f"{name} runs on, as it did before."):
+            record(launched.find(reached.agent, name), length, fetched)
+        folder = keep(fetched, out, name)
+    details = Details(captured_with=shlex.join(["invoke", "capture", name, "--host", host]))
+    workload = Workload(file=name, details=details)
+    manifest = Manifest(workload=workload, host_name=reached.agent.host.name)
+    return report(folder, manifest, "Capture while it has work, or for longer.")
+
+
+def _from_cluster(
+    target: str,
+    length: int,
+    container: str | None,
+    context: str | None,
+    namespace: str | None,
+    out: str | None,
+    image: str | None,
 ) -> Summary:
     kind, _, name = target.strip().partition("/")
     if not re.fullmatch(r"[A-Za-z][\w.-]*", kind) or not name:
         raise GpulabError(f"{target!r} does not name a kind and an object.", TARGETS)
     checked(f"The name in {target}", name)
     container, image = checked("--container", container), checked("--image", image, IMAGE)
-    has_unit = seconds.strip()[-1:].isalpha()
-    length = parse_count("--seconds", str(parse_duration(seconds)) if has_unit else seconds)
-    check_out_folder(out)
     lab = clusters.lab_unless(context)
     cluster = clusters.cluster_of(lab, context, checked("--namespace", namespace))
 
@@ -78,35 +113,37 @@ def keep(fetched: Path, out: str | None, label: str) -> Path:
     return folder
 
 
-def record(pods: Sequence[TracedPod], seconds: int, folder: Path) -> None:
+def record(places: Sequence[Traced], seconds: int, folder: Path) -> None:
     with stage("Checking that the tracer is loaded") as show:
-        earlier = {file for pod in pods for file in pod.await_files(show)}
-    scheduled = [pod for pod in pods if pod.has_schedule]
+        earlier = {file for place in places for file in place.await_files(show)}
+    scheduled = [place for place in places if place.has_schedule]
 
-    def answers(pod: TracedPod) -> list[TraceFile]:
-        return [file for file in pod.files() if file.is_requested and file not in earlier]
+    def answers(place: Traced) -> list[TraceFile]:
+        return [file for file in place.files() if file.is_requested and file not in earlier]
 
     expires = f"The tracer is back in its usual windows within {seconds + ANSWER_SECONDS} s."
     try:
         with if_interrupted(lambda: expires), stage(f"Tracing for {seconds} s"):
-            for pod in scheduled:
-                pod.request(seconds + ANSWER_SECONDS)
-            if silent := _await(scheduled, lambda pod: bool(answers(pod))):
+            for place in scheduled:
+                place.request(seconds + ANSWER_SECONDS)
+            if silent := _await(scheduled, lambda place: bool(answers(place))):
                 raise silent[0].explain_silence("no longer uses CUDA", "Try again while it does.")
-            for pod in scheduled:
-                pod.request(seconds)
+            for place in scheduled:
+                place.request(seconds)
             time.sleep(seconds)
-            _await(scheduled, lambda pod: _has_moved_on(pod.files(), earlier))
+            _await(scheduled, lambda place: _has_moved_on(place.files(), earlier))
     except BaseException:
-        for pod in scheduled:
+        for place in scheduled:
             with contextlib.suppress(GpulabError):  # the request expires by itself too
-                pod.request(0)
+                place.request(0)
         raise
-    for pod in pods:
-        if not pod.has_schedule:
-            warn(f"{pod.host.name} is not in continuous mode, so this is all that it has recorded.")
-        files = answers(pod) if pod.has_schedule else pod.files()
-        download(pod.host, [installer.COURIER, "send"], files, folder)
+    for place in places:
+        if not place.has_schedule:
+            warn(
+                f"{place.host.name} is not in continuous mode, so this is all that it has recorded."
+            )
+        files = answers(place) if place.has_schedule else place.files()
+        download(place.host, place.cat, files, folder)
 
 
 def report(folder: Path, manifest: Manifest, if_empty: str = TRACE_MORE) -> Summary:
@@ -127,13 +164,17 @@ def report(folder: Path, manifest: Manifest, if_empty: str = TRACE_MORE) -> Summ
 
 def _has_moved_on(files: list[TraceFile], earlier: set[TraceFile]) -> bool:
     """Return whether each tracer has begun its next trace, and so has written the requested one."""
-    latest = {file.pid: file for file in sorted(files, key=lambda file: file.started_ns)}
+    latest = {
+        (file.host, file.pid): file for file in sorted(files, key=lambda file: file.started_ns)
+    }
     return not any(file.is_requested and file not in earlier for file in latest.values())
 
 
-def _await(pods: Sequence[TracedPod], condition: Callable[[TracedPod], bool]) -> list[TracedPod]:
-    """Wait for a condition in each pod, and return those where it did not come true in time."""
+def _await(places: Sequence[Traced], condition: Callable[[Traced], bool]) -> list[Traced]:
+    """Wait for a condition in each place, and return those where it did not come true in time."""
     deadline = time.monotonic() + ANSWER_SECONDS
-    while (pods := [pod for pod in pods if not condition(pod)]) and time.monotonic() < deadline:
+    while (
+        places := [place for place in places if not condition(place)]
+    ) and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
-    return list(pods)
+    return list(places)

@@ -10,7 +10,7 @@ from gpulab.errors import INVOKE, GpulabError
 from gpulab.project import PACKAGE, project_root
 
 LEFT_OUT = {"__pycache__", "_project", "tests"}
-KEPT_IF_THERE = {"README.md", "CHANGELOG.md", "LICENSE", ".gitignore"}
+KEPT_IF_THERE = {"README.md", "CHANGELOG.md", "CONTRIBUTING.md", "LICENSE", ".gitignore"}
 
 
 def init(folder: str) -> dict[str, Any]:

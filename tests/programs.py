@@ -18,11 +18,11 @@ from gpulab.project import project_root
 from gpulab.remote.provision.tracer_build import HEADER_WHEELS
 from gpulab.remote.workspace import venvs
 from gpulab.remote.workspace.venvs import PYTORCH_CPU_INDEX
+from playbooks import build
 from playbooks.targets.prepare import workload_pins
 
 ON_LINUX = platform.system() == "Linux"
-ARCHITECTURE = "aarch64" if platform.machine() == "aarch64" else "64"
-SUPPORTED_PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t", "3.15t"]
+SUPPORTED_PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t"]
 
 CONDA = {
     "pulumi": pulumi_cli.PACKAGES,
@@ -30,10 +30,11 @@ CONDA = {
     "opentofu": ["opentofu==1.11.5", "terraform-provider-google==7.33.0"],
     "nsight": ["nsight-compute==2026.1.0.9"],  # it holds nsys too
     "go": ["go-nocgo=1.23"],  # it holds pprof; later versions build that on first use
-    "old-glibc-compiler": [f"gxx_linux-{ARCHITECTURE}=13", f"sysroot_linux-{ARCHITECTURE}=2.28"],
+    build.TOOLCHAIN: build.PACKAGES,
     **{f"python{v}": [f"python={v}"] for v in ["3.9", "3.10", "3.11", "3.12"]},
-    **{f"python{v}": [f"python={v}", "python-gil"] for v in ["3.13", "3.14", "3.15"]},
-    **{f"python{v}t": [f"python={v}", "python-freethreading"] for v in ["3.13", "3.14", "3.15"]},
+    **{f"python{v}": [f"python={v}", "python-gil"] for v in ["3.13", "3.14"]},
+    "python3.14t": ["python=3.14", "python-freethreading"],
+    **{f"python{v}": [f"python 3.{v[2:4]}.* *_cp3{v[2:]}"] for v in ["3.13t", "3.15"]},
 }
 # Programs that must be the system's own, and the Debian packages that hold them.
 SYSTEM = {
@@ -48,12 +49,15 @@ SYSTEM = {
 PINS = workload_pins(on_gpu=False)
 WHEELS = [*PINS, *(HEADER_WHEELS if ON_LINUX else [])]
 JAX = "jax==0.10.2"
+# They stay out of .venv, where Arrow would import pandas in every task.
+NOTEBOOK = ["ipykernel==7.4.0", "nbclient==0.11.0", "pandas==3.1.2"]
 
 # Looked up now, before the tests move HOME.
 LOCATIONS = {
     **{name: cache.entry(f"programs/{name}", packages) for name, packages in CONDA.items()},
     "wheels": cache.entry("tests/wheels", [WHEELS, sys.version]),
     "models": cache.entry("tests/models", "flan-t5-small"),
+    "notebook": cache.entry("tests/notebook", [NOTEBOOK, sys.version]),
     "jax": cache.entry("tests/jax", [JAX, sys.version]),
 }
 
@@ -83,6 +87,11 @@ def install_jax(folder):
     subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", JAX], check=True)
 
 
+def install_notebook(folder):
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder]
+    subprocess.run([*pip, *NOTEBOOK], check=True)
+
+
 def install_system_programs():
     missing = [package for program, package in SYSTEM.items() if not shutil.which(program)]
     missing += [] if importlib.util.find_spec("ensurepip") else ["python3-venv"]
@@ -100,6 +109,9 @@ def fetch():
     steps = {
         "wheels": lambda: cache.cached("tests/wheels", [WHEELS, sys.version], download_wheels),
         "models": lambda: cache.cached("tests/models", "flan-t5-small", download_model),
+        "notebook": lambda: cache.cached(
+            "tests/notebook", [NOTEBOOK, sys.version], install_notebook
+        ),
     }
     if ON_LINUX:
         steps["jax"] = lambda: cache.cached("tests/jax", [JAX, sys.version], install_jax)

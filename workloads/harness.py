@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from gpulab_hook import sampler, tuned
 from gpulab_hook.probes import Probes
+from gpulab_hook.wall_clock import now_ns
 from torch import distributed
 
 FORMAT_VERSION = 1
@@ -71,7 +72,7 @@ class Marks:
             marks.enter_context(torch.profiler.record_function(name))
             if self.on_gpu:
                 marks.enter_context(torch.cuda.nvtx.range(name))
-            start_ns, began = time.time_ns(), time.perf_counter_ns()
+            start_ns, began = now_ns(), time.perf_counter_ns()
             yield
             duration_ns = time.perf_counter_ns() - began
         if self.keep:

@@ -8,7 +8,10 @@ from gpulab.session.session import Session
 ENOUGH_SHARE = 0.96
 MOST_NAMES = 64
 # Each waits for its peers, so replaying one hangs.
-NOT_REPLAYABLE = "nccl|nvshmem|cross_device_reduce|[Aa]ll_?[Rr]educe"
+NOT_REPLAYABLE = (
+    "nccl|nvshmem|cross_device_reduce|deep_ep|userbuffers|symmetric_memory|multimem"
+    "|[Aa]ll_?([Rr]educe|[Gg]ather|[Tt]o_?[Aa]ll)|[Rr]educe_?[Ss]catter"
+)
 
 BY_NAME = """
 SELECT name::VARCHAR AS name, sum(total_ns)::BIGINT AS total_ns,

@@ -51,7 +51,7 @@ SELECT process, min(start_ns) AS first_ns, max(start_ns + duration_ns) AS last_n
 ) WHERE start_ns IS NOT NULL GROUP BY process
 """
 # What our tracer caught in its windows is a sample, and a step must not reach from one to the next.
-IN_WINDOWS = "FROM processes WHERE capture <> 'all' AND captured_ns IS NOT NULL"
+IN_WINDOWS = "FROM processes WHERE capture NOT IN ('all', 'request') AND captured_ns IS NOT NULL"
 
 
 def choose_steps(session: Session, range_name: str | None, window: str | None) -> list[Row]:

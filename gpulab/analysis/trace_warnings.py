@@ -3,6 +3,7 @@
 from gpulab.analysis.blind_spots import unseen_ns
 from gpulab.analysis.names import short_name
 from gpulab.analysis.steps import step_count
+from gpulab.session.roles import source_of
 from gpulab.session.session import Session
 from gpulab.session.summary_format import Steps
 from gpulab.session.tables import Row
@@ -76,6 +77,12 @@ def _left_out(row: Row) -> str:
 
 def _without_work(session: Session) -> str:
     flaws = session.work.flaws
+    launches = _counted(flaws.without_work, "launch", "launches")
+    if source_of(session.profile).is_our_tracer:
+        return (
+            f"The trace has no kernel for {launches}: the program was ended first, or another "
+            "profiler in it, such as torch.profiler, took the GPU's records."
+        )
     if flaws.graphs_without_work:
         graphs = _counted(flaws.graphs_without_work, "CUDA graph launch", "CUDA graph launches")
         others = flaws.without_work - flaws.graphs_without_work
@@ -84,7 +91,6 @@ def _without_work(session: Session) -> str:
             f"The trace has no kernels for {graphs}{more}. Record with graphs off, or with a "
             "profiler that sees inside them, as `nsys --cuda-graph-trace=node` does."
         )
-    launches = _counted(flaws.without_work, "launch", "launches")
     return (
         f"The trace has no kernel for {launches}: the recording ended first, or the profiler "
         "dropped records."

@@ -1,4 +1,4 @@
-"""The tracer's files in a pod or on a volume claim, and bringing them here."""
+"""The tracer's files on a host, in a pod or on a volume claim, and bringing them here."""
 
 import re
 import tempfile
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from gpulab.errors import INVOKE, GpulabError, last_lines
+from gpulab.hosts.host import Host
 from gpulab.hosts.pod import PodHost
 from gpulab.kube import claims, installer
 from gpulab.kube.kubectl import Cluster
@@ -55,7 +56,7 @@ def output_of(host: PodHost, *argv: str) -> list[str]:
         return output.read().decode(errors="replace").splitlines()
 
 
-def download(host: PodHost, cat: Sequence[str], files: Sequence[TraceFile], folder: Path) -> None:
+def download(host: Host, cat: Sequence[str], files: Sequence[TraceFile], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with stage(f"Fetching the traces from {host.name}") as show:
         fetched = 0

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from gpulab.errors import INVOKE, GpulabError, HostUnreachable, last_lines, suggest
+from gpulab.hosts.launched import KEEP_VARIABLES
 from gpulab.hosts.pod import PodHost
 from gpulab.hosts.trace_files import TraceFile, output_of, trace_files
 from gpulab.kube import installer, owners, waiting
@@ -27,6 +28,7 @@ class TracedPod:
     host: PodHost
     has_schedule: bool  # else it records all the time, or when the program says
     host_name: str = ""  # in the files' names; several pods can share a folder
+    cat = (installer.COURIER, "send")
 
     def await_files(self, show: OnLine) -> list[TraceFile]:
         """Wait for the tracer's first files: a new server may still be loading its model."""
@@ -37,11 +39,7 @@ class TracedPod:
                 if own := [file for file in found if file.host == self.host_name]:
                     return own
             if self._tracer_message() or time.monotonic() > deadline:
-                raise self.explain_silence(
-                    "has not started CUDA yet",
-                    "Try again once it uses the GPU. A launcher that clears the environment, as "
-                    "sudo and ssh do, must keep CUDA_INJECTION64_PATH and the GPULAB_ variables.",
-                )
+                raise self.explain_silence("has not started CUDA yet", KEEP_VARIABLES)
             show("waiting for the program to start CUDA")
             time.sleep(CUDA_POLL_SECONDS)
 

@@ -27,8 +27,11 @@ class Use(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, frozen=True)
 
     max_nodes: int = Field(1, ge=1, le=1000)
+    """The most nodes that the pool may grow to."""
     time_sharing: int = Field(0, ge=0, le=48)
+    """How many pods may share each GPU or slice, up to 48. With 0 there is no sharing."""
     profiling: bool = True
+    """Whether every pod on the pool may read the GPU's hardware counters."""
 
     @field_validator("time_sharing", mode="before")
     @classmethod

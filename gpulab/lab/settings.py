@@ -23,35 +23,62 @@ CLUSTERS_ONLY = ("pools", "addons", "apiRanges", "maxNodes", "timeSharing", "pro
 
 
 class Settings(BaseModel):
-    """Once validated, nothing that follows from another setting is left empty."""
+    """Once validated, nothing that follows from another setting is left empty.
+
+    The text under each field goes into the manual.
+    """
 
     model_config = ConfigDict(alias_generator=to_camel, extra="forbid", str_strip_whitespace=True)
 
     kind: Annotated[Literal["vm"], Before(value_parsers.vm_kind)] = "vm"
+    """`vm` for one machine, or `gke` for a cluster."""
     gpu: Annotated[str, After(gpu_name)] = "t4"
+    """The GPU model. `A100` (40 GB) and Google's names, such as `nvidia-tesla-t4`, work too."""
     gpu_count: int = Field(0, ge=1)
+    """How many GPUs the machine has. By default it is the fewest that Google rents."""
     machine_type: Annotated[str, After(str.lower)] = ""
+    """A machine of the catalogue. By default it is the smallest that has those GPUs."""
     spot: bool = True
+    """Whether to rent a spot VM, which is cheaper and can be preempted."""
     zone: Annotated[str, After(value_parsers.zone)] = ""
+    """By default this is `gcp:zone`, or else the GPU's first zone, in `gcp:region` if that is
+    set."""
     driver: str = ""
+    """The NVIDIA driver, `580` (the default) or `595`. It chooses an image of Ubuntu 24.04."""
     image: str = ""
+    """Another image: `projects/P/global/images/NAME`, or `.../images/family/NAME`."""
     disk_gb: Annotated[int, Field(ge=30, le=65536), Before(value_parsers.gigabytes)] = 128
+    """The size of the boot disk, such as `200`, `1,000 GB` or `2TB`."""
     disk_type: Annotated[str, After(str.lower)] = ""
+    """The type of the boot disk. By default it is the usual one for the GPU."""
     data_disk_gb: Annotated[int, Field(le=65536), Before(value_parsers.data_gigabytes)] = 0
+    """The size of a second disk for data and models: 10 or more, or 0 for none."""
     buckets: Annotated[list[str], Before(value_parsers.buckets)] = []
+    """The Cloud Storage buckets that the lab may read, as a list or separated by commas."""
     run_limit: Annotated[str, After(value_parsers.run_limit)] = "4h"
+    """Google stops the VM this long after each start. It can be from `30s` to `120d`."""
     idle_limit: Annotated[str, After(value_parsers.idle_limit)] = "30m"
+    """The VM powers off after this long without work: `5m` or more, or `off`."""
     mig: str = ""
+    """The MIG slices of each GPU, such as `3g.40gb,2x1g.10gb`."""
     mig_file: str = ""
+    """A mig-parted file instead. The path starts at the folder of the stack's file."""
     mig_name: str = ""
+    """The configuration to take from that file."""
     ssh_ranges: Annotated[list[str], Before(value_parsers.address_ranges)] = Field(
         [EVERYWHERE], min_length=1
     )
+    """The addresses that may connect, as a list or separated by commas."""
     iap: bool = False
+    """Whether to do without a public address. SSH then uses IAP, and downloads Cloud NAT."""
     os_login: bool = False
+    """Whether to log in with your Google account, in place of the stack's key."""
     network: Annotated[str, After(value_parsers.network)] = ""
+    """An existing network, by name or path. By default the lab makes its own."""
     subnet: Annotated[str, After(value_parsers.subnet)] = ""
+    """The subnet of that network. It is needed unless the network is in auto mode."""
     labels: Annotated[dict[str, str], Before(value_parsers.labels)] = Field({}, max_length=60)
+    """Labels for the VM, as a map or as `team=ml,env=dev`."""
 
     @classmethod
     def from_config(cls, config: Mapping[str, str]) -> Self:

@@ -11,6 +11,11 @@ RESULT = "result.json"  # a built-in workload's
 FOUND_STEPS = "steps-*.jsonl"
 PROBED = "probes-*.json"  # what the probes found in each process of a user's program
 OWN_MARKS = "own marks"
+OWN_PROFILER = "own-profiler.txt"  # holds the line that starts it
+OF_OWN_PROFILER = (
+    "The program starts a profiler of its own at {}. That slows the steps which it covers, and "
+    "takes the GPU's records away from gpulab. Turn it off, and profile again."
+)
 
 
 def json_lines(path: Path) -> list[Row]:
@@ -48,6 +53,8 @@ def read_pass(folder: Path, tables: TableWriter) -> None:
             tables.add("batches", pid=int(path.stem.partition("-")[2]), **batch)
     for path in folder.glob("no-samples.txt"):
         tables.add("warnings", message=f"The CPU was not sampled: {path.read_text()}.")
+    for path in folder.glob(OWN_PROFILER):
+        tables.add("warnings", message=OF_OWN_PROFILER.format(path.read_text()))
     trace.write_processes()
 
 
@@ -61,5 +68,7 @@ def _add_ranges(trace: Trace, ranges: list[Row]) -> None:
             "steps": timed.get("found_by"),
         }
         process.facts = known | process.facts
+        if timed["start_ns"] + timed["duration_ns"] > float(process.facts.get("failed_ns", "inf")):
+            continue  # it would pass for a step with an idle GPU
         if not (process.range_begins and timed.get("source", OWN_MARKS) == OWN_MARKS):
             trace.tables.add("ranges", process=process.number, domain="", **timed)

@@ -12,7 +12,7 @@ ALIVE, OPENED, CLOSED, EXITED = range(4)
 LOSS_REASONS = [
     "the tracer's queue was full",
     "CUPTI had no buffer",
-    "still running at exit",
+    "not finished at exit, or CUPTI lacked the GPU memory to time it",
     "removed under the disk cap before it was written",
 ]
 

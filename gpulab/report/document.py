@@ -52,6 +52,11 @@ def render_page(
     return _templates().get_template(template).render(document=document, **values)
 
 
+def render_part(template: str, **values: Any) -> str:
+    """Fill a template that becomes a part of somebody else's page."""
+    return _templates().get_template(template).render(**values)
+
+
 @functools.cache
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(

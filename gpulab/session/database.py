@@ -1,5 +1,6 @@
 """The stored tables of a session, as a DuckDB database with a schema for each pass."""
 
+import contextlib
 import glob
 import json
 import os
@@ -43,7 +44,8 @@ class Database:
         self._database = duckdb.connect(
             config={"autoinstall_known_extensions": False, "temp_directory": ""}
         )
-        self._database.execute("SET enable_progress_bar = false")
+        with contextlib.suppress(duckdb.InvalidInputException):  # a notebook without ipywidgets
+            self._database.execute("SET enable_progress_bar = false")
         for schema in ["main", *self.passes]:
             self._add_schema(schema)
 

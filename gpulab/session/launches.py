@@ -50,10 +50,22 @@ def join_launches(session: Database, activities: Labels, callers: Labels) -> Lau
             named = batch.rename_columns({"direction": "name"}) if kind == "copy" else batch
             rows["activity"][:] = activities.number(named, kind=kind)
             has_work[_join(rows, batch, calls, callers)] = True
-    # Our tracer counts what it loses, and records the launches that only build a graph.
-    is_whole = source_of(session.profile).is_our_tracer and not session.is_stored("losses")
-    without_work = _without_work(session, calls, has_work | is_whole)
+    # Our tracer counts what it loses, and records the launches that only build a graph. But it
+    # cannot know when its records stop coming, as they do once another profiler starts.
+    if source_of(session.profile).is_our_tracer and not session.is_stored("losses"):
+        has_work = _up_to_the_last(has_work, calls["key"])
+    without_work = _without_work(session, calls, has_work)
     return Launches(work, without_work, int(calls["start_ns"][:-1].max(initial=0)))
+
+
+def _up_to_the_last(chosen: Array, keys: Array) -> Array:
+    """Mask each process's calls as far as its last chosen one. The keys are in order."""
+    mask = np.zeros(len(keys), bool)
+    places = np.flatnonzero(chosen)
+    processes = keys[places] >> ID_BITS
+    for last in places[np.flatnonzero(np.diff(processes, append=-1))]:
+        mask[np.searchsorted(keys, keys[last] >> ID_BITS << ID_BITS) : last + 1] = True
+    return mask
 
 
 def _join(rows: Columns, batch: pa.RecordBatch, calls: Columns, callers: Labels) -> Array:

@@ -87,8 +87,11 @@ void Activity::read_returned() {
   for (const auto& [buffer, filled] : returned) {
     int64_t gpu_time = 0;
     CUpti_Activity* record = nullptr;
-    while (filled && cupti_.cuptiActivityGetNextRecord(buffer, filled, &record) == CUPTI_SUCCESS)
+    CUptiResult result = CUPTI_SUCCESS;
+    while (filled && !(result = cupti_.cuptiActivityGetNextRecord(buffer, filled, &record)))
       gpu_time += read(*record);
+    // An incomplete record hides the rest of its buffer.
+    if (result == CUPTI_ERROR_INVALID_KIND) recorder_.lose(Loss::kUnfinished, 1);
     if (gpu_time > 0) resize_for(filled, gpu_time);
     recycle(buffer);
   }

@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include <stdexcept>
 #include <utility>
 
 #include "guest.h"
@@ -55,6 +56,14 @@ constexpr uint32_t kCallbackIdsToTry = CUPTI_DRIVER_TRACE_CBID_SIZE + 512;
 // CUPTI_ACTIVITY_ATTR_PER_THREAD_ACTIVITY_BUFFER, which older headers lack.
 constexpr auto kPerThreadBuffers = static_cast<CUpti_ActivityAttribute>(9);
 
+// CUPTI_CB_DOMAIN_STATE, its ID for a fatal error and CUpti_StateData, which older headers lack.
+constexpr auto kStateDomain = static_cast<CUpti_CallbackDomain>(6);
+constexpr CUpti_CallbackId kFatalError = 1;
+struct Notification {
+  CUptiResult result;
+  const char* message;
+};
+
 std::unique_ptr<StackSource> stack_source(Stacks stacks) {
   if (stacks == Stacks::kPython) return python_stacks();
   if (stacks == Stacks::kNative) return native_stacks();
@@ -80,14 +89,25 @@ Collector::Collector(const Settings& settings, Recorder& recorder, Window& windo
   recorder.fact("cupti_path", cupti_.path);
   recorder.fact("cupti_version", std::to_string(cupti_.version));
   recorder.fact("stacks", origins_.name());
+  if (!can_disable() && capture_ == Capture::kTimed) {
+    throw std::runtime_error(cupti_.path + " is CUPTI 13.0.0, which can hang a program when a " +
+                             "window ends; install nvidia-cuda-cupti 13.0.85 or newer");
+  }
   the_collector = this;
 }
 
 void Collector::forget() { the_collector = nullptr; }
 
+// A CUPTI that has failed has finalised itself, and must not be called again.
+std::unique_lock<std::mutex> Collector::hold() {
+  std::unique_lock lock(mutex_);
+  if (has_failed_) state_ = State::kStopped;
+  return lock;
+}
+
 template <typename Change>
 void Collector::change_state(Change change) {
-  const std::lock_guard lock(mutex_);
+  const auto held = hold();
   try {
     change();
   } catch (const std::exception& error) {
@@ -117,12 +137,15 @@ void Collector::close_window() {
 }
 
 bool Collector::collect() {
-  const std::lock_guard lock(mutex_);
+  const auto held = hold();
+  if (state_ == State::kStopped) activity_.read_returned();
   if (state_ != State::kTracing) return false;
   flush(0);
+  if (has_failed_) return false;
   trace_peer_copies(activity_.has_several_gpus() && !has_graphs_);
   if (window_.serial()) return false;
   if (!activity_.drained()) return true;
+  if (!can_disable()) return false;
   disable_activity();
   // Once used, CUPTI slows every CUDA call until it is finalised. A window in which the program
   // made no call says nothing about whether that is safe.
@@ -131,8 +154,9 @@ bool Collector::collect() {
 }
 
 void Collector::finish() {
-  const std::lock_guard lock(mutex_);
+  const auto held = hold();
   if (state_ == State::kTracing) flush(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+  activity_.read_returned();
   stop();
 }
 
@@ -190,6 +214,9 @@ void Collector::subscribe() {
   for (const auto id :
        {CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED})
     cupti_.cuptiEnableCallback(1, subscriber_, CUPTI_CB_DOMAIN_RESOURCE, id);
+  cupti_.cuptiEnableCallback(1, subscriber_, kStateDomain, kFatalError);  // an old one refuses
+  // Its own clock is another one under WSL, and can jump.
+  cupti_.cuptiActivityRegisterTimestampCallback([]() -> uint64_t { return now_ns(); });
   if (cupti_.version >= kCupti12_4) {
     // A flush retires a thread's own buffer. A shared one stays open on a GPU that never idles.
     uint8_t on = 1;
@@ -232,7 +259,7 @@ inline void Collector::on_graph() {
 }
 
 void Collector::stop() {
-  if (state_ == State::kTracing) disable_activity();
+  if (state_ == State::kTracing && can_disable()) disable_activity();
   if (state_ == State::kListening) cupti_.cuptiUnsubscribe(subscriber_);
   state_ = State::kStopped;
   detach_wanted_ = false;
@@ -283,6 +310,15 @@ void Collector::on_graph_node(const CUpti_GraphData& graph, bool is_clone) {
     origins_.note_clone(node, original);
 }
 
+// This may come inside one of our own calls, so it does without the mutex.
+void Collector::on_fatal_error(const char* message) {
+  if (has_failed_.exchange(true)) return;
+  window_.close_for_good();
+  recorder_.fact("failed_ns", std::to_string(now_ns()));
+  const std::string detail = message ? std::string(" (") + message + ")" : "";
+  report_problem(recorder_, "CUPTI failed" + detail + ", so the trace ends there");
+}
+
 void Collector::on_control(Control control) {
   const bool start = control == Control::kProfilerStart;
   if (profiler_started_.exchange(start) == start) return;
@@ -298,6 +334,8 @@ void Collector::callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id
                          const void* data) {
   guarded([&] {
     Collector* self = the_collector;
+    if (self && domain == kStateDomain && id == kFatalError)
+      return self->on_fatal_error(static_cast<const Notification*>(data)->message);
     if (self && domain == CUPTI_CB_DOMAIN_RESOURCE) {
       const void* graph = static_cast<const CUpti_ResourceData*>(data)->resourceDescriptor;
       return self->on_graph_node(*static_cast<const CUpti_GraphData*>(graph),

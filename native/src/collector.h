@@ -51,6 +51,9 @@ class Collector {
     bool uses_graph = false;
   };
 
+  // CUPTI 13.0.0 can deadlock when kernel records are switched off.
+  bool can_disable() const { return cupti_.version != kCupti13_0_0; }
+  std::unique_lock<std::mutex> hold();
   template <typename Change>
   void change_state(Change change);
   void flush(uint32_t flags);
@@ -65,6 +68,7 @@ class Collector {
   void detach_if_wanted();
   void on_call(const Api& api, const CUpti_CallbackData& call);
   void on_graph_node(const CUpti_GraphData& graph, bool is_clone);
+  void on_fatal_error(const char* message);
   void on_control(Control control);
 
   static void CUPTIAPI callback(void*, CUpti_CallbackDomain, CUpti_CallbackId, const void*);
@@ -88,6 +92,7 @@ class Collector {
   std::atomic<pthread_t> first_caller_{};
   std::atomic<bool> detach_wanted_{false};
   std::atomic<bool> profiler_started_{false};
+  std::atomic<bool> has_failed_{false};
   std::atomic<bool> has_graphs_{false};
   std::atomic<bool> traces_peer_copies_{false};  // changed under the mutex
 };

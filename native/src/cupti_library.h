@@ -7,22 +7,23 @@
 
 namespace gpulab {
 
-#define GPULAB_CUPTI_FUNCTIONS(X)      \
-  X(cuptiActivityDisable)              \
-  X(cuptiActivityEnable)               \
-  X(cuptiActivityEnableAndDump)        \
-  X(cuptiActivityFlushAll)             \
-  X(cuptiActivityGetNextRecord)        \
-  X(cuptiActivityGetNumDroppedRecords) \
-  X(cuptiActivityRegisterCallbacks)    \
-  X(cuptiActivitySetAttribute)         \
-  X(cuptiEnableCallback)               \
-  X(cuptiFinalize)                     \
-  X(cuptiGetCallbackName)              \
-  X(cuptiGetGraphNodeId)               \
-  X(cuptiGetResultString)              \
-  X(cuptiGetVersion)                   \
-  X(cuptiSubscribe)                    \
+#define GPULAB_CUPTI_FUNCTIONS(X)           \
+  X(cuptiActivityDisable)                   \
+  X(cuptiActivityEnable)                    \
+  X(cuptiActivityEnableAndDump)             \
+  X(cuptiActivityFlushAll)                  \
+  X(cuptiActivityGetNextRecord)             \
+  X(cuptiActivityGetNumDroppedRecords)      \
+  X(cuptiActivityRegisterCallbacks)         \
+  X(cuptiActivityRegisterTimestampCallback) \
+  X(cuptiActivitySetAttribute)              \
+  X(cuptiEnableCallback)                    \
+  X(cuptiFinalize)                          \
+  X(cuptiGetCallbackName)                   \
+  X(cuptiGetGraphNodeId)                    \
+  X(cuptiGetResultString)                   \
+  X(cuptiGetVersion)                        \
+  X(cuptiSubscribe)                         \
   X(cuptiUnsubscribe)
 
 // Values of cuptiGetVersion.
@@ -30,6 +31,7 @@ constexpr uint32_t kCupti12_0 = 18;
 constexpr uint32_t kCupti12_4 = 22;
 constexpr uint32_t kCupti12_6 = 24;
 constexpr uint32_t kCupti12_9 = 27;
+constexpr uint32_t kCupti13_0_0 = 130000;
 constexpr uint32_t kCupti14_0 = 140000;
 
 struct CuptiLibrary {

@@ -14,11 +14,16 @@
 
 namespace gpulab {
 
-// CUPTI stamps GPU work with this clock too.
-inline int64_t now_ns() {
+inline int64_t read_clock(clockid_t clock) {
   timespec time;
-  clock_gettime(CLOCK_REALTIME, &time);
+  clock_gettime(clock, &time);
   return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
+}
+
+// Unix time that never jumps, whatever is done to the system's clock. CUPTI is given it too.
+inline int64_t now_ns() {
+  static const int64_t boot = read_clock(CLOCK_REALTIME) - read_clock(CLOCK_MONOTONIC);
+  return boot + read_clock(CLOCK_MONOTONIC);
 }
 
 // Safe in a file's name.

@@ -5,6 +5,7 @@
 // they keep their code objects alive. Nothing is written, not even a reference count.
 
 #include "hash.h"
+#include "line_table.h"
 #include "python_objects.h"
 #include "stack.h"
 
@@ -14,7 +15,6 @@ namespace {
 struct Interpreter {
   int (*is_initialized)() = symbol<decltype(is_initialized)>("Py_IsInitialized");
   Address (*this_thread)() = symbol<decltype(this_thread)>("PyGILState_GetThisThreadState");
-  int (*line_at)(Address, int) = symbol<decltype(line_at)>("PyCode_Addr2Line");
   Address code_type = symbol<Address>("PyCode_Type");
 };
 
@@ -34,7 +34,7 @@ class PythonStacks : public StackSource {
     walk([&](Address frame, Address code, int offset) {
       if (!has_started(frame, code, offset)) return;
       frames.push_back({utf8(text(field(code, layout_.code.file))),
-                        utf8(text(field(code, layout_.code.name))), python_.line_at(code, offset)});
+                        utf8(text(field(code, layout_.code.name))), line_at(code, offset)});
     });
     return frames;
   }
@@ -62,13 +62,29 @@ class PythonStacks : public StackSource {
       if (has_owner && field<char>(frame, layout_.frame.owner) >= kOwnedByInterpreter) continue;
       // 3.14 tags the low bits of this reference.
       const auto code = reinterpret_cast<Address>(field<uintptr_t>(frame, layout_.frame.code) & ~3);
-      if (!code || field(code, kObjectType) != python_.code_type) continue;
-      const long offset = has_owner
-                              ? field(frame, layout_.frame.position) - (code + layout_.code.size)
-                              : field<int>(frame, layout_.frame.position) * 2;
+      if (!code || field(code, layout_.object.type) != python_.code_type) continue;
+      const long offset = has_owner ? field(frame, layout_.frame.position) - bytecode(frame, code)
+                                    : field<int>(frame, layout_.frame.position) * 2;
       visit(frame, code, static_cast<int>(offset));
       ++depth;
     }
+  }
+
+  Address bytecode(Address frame, Address code) const {
+    const int copy = layout_.copies.index == kAbsent ? 0 : field<int>(frame, layout_.copies.index);
+    return bytecode_of(code, copy, layout_, field<>);
+  }
+
+  std::string_view line_table(Address code) const {
+    const Address lines = field(code, layout_.code.line_table);
+    return {lines + layout_.object.bytes, field<size_t>(lines, layout_.object.length)};
+  }
+
+  // Python's own function for this may take a lock.
+  int line_at(Address code, int offset) const {
+    const int first = field<int>(code, layout_.code.first_line);
+    return layout_.frame.owner == kAbsent ? line_in_pairs(line_table(code), first, offset)
+                                          : line_in_locations(line_table(code), first, offset);
   }
 
   // Python hides frames that are still being set up, such as the shim under __init__.
@@ -101,11 +117,9 @@ class PythonStacks : public StackSource {
   __attribute__((noinline)) uint64_t fingerprint_by_contents() const {
     uint64_t key = 0;
     walk([&](Address, Address code, int offset) {
-      const Address lines = field(code, layout_.code.line_table);
       key = key_of(key, offset, field<int>(code, layout_.code.first_line),
                    text(field(code, layout_.code.file)).bytes,
-                   text(field(code, layout_.code.name)).bytes,
-                   std::string_view(lines + kBytesData, field<size_t>(lines, kObjectLength)));
+                   text(field(code, layout_.code.name)).bytes, line_table(code));
     });
     return key;
   }

@@ -18,7 +18,7 @@ inline bool is_requested(const std::string& path) {
   if (file < 0) return false;
   const bool was_read = read(file, until_ms, sizeof until_ms - 1) > 0;
   close(file);
-  return was_read && now_ns() / 1'000'000 < strtoll(until_ms, nullptr, 10);
+  return was_read && read_clock(CLOCK_REALTIME) / 1'000'000 < strtoll(until_ms, nullptr, 10);
 }
 
 }  // namespace gpulab

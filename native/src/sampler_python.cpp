@@ -45,7 +45,7 @@ PythonThreads::PythonThreads() {
   if (!(layout_ = python.layout)) throw std::runtime_error(python.name);
   const Address state = symbol<Address (*)()>("PyThreadState_Get")();
   interpreter_ = symbol<Address (*)()>("PyInterpreterState_Get")();
-  if (!memory_.get(code_type_, kObjectType))
+  if (!memory_.get(code_type_, layout_->object.type))
     throw std::runtime_error("the host forbids process_vm_readv");
   while (field<pthread_t>(state, pthread_at_) != pthread_self()) {
     if ((pthread_at_ += sizeof(Address)) > kLongestThreadState)
@@ -103,8 +103,11 @@ bool PythonThreads::read_stack(const PythonThread& thread, int64_t now, SampledS
     const auto address = reinterpret_cast<Address>(memory_.get<uintptr_t>(frame, at.code) & ~3);
     auto code = code_at(address, now);
     if (!code) return false;
-    const long offset = has_owner ? memory_.get<intptr_t>(frame, at.position) -
-                                        reinterpret_cast<intptr_t>(address) - layout_->code.size
+    const int index = layout_->copies.index;
+    const auto read = [&](Address object, int place) { return memory_.get(object, place); };
+    const auto first = reinterpret_cast<intptr_t>(bytecode_of(
+        address, index == kAbsent ? 0 : memory_.get<int>(frame, index), *layout_, read));
+    const long offset = has_owner ? memory_.get<intptr_t>(frame, at.position) - first
                                   : memory_.get<int>(frame, at.position) * 2L;
     if (offset < -2 || offset >= code->size) return false;
     // Python hides frames that are still being set up, such as the shim under __init__.
@@ -121,7 +124,7 @@ std::shared_ptr<const PythonCode> PythonThreads::code_at(Address address, int64_
   if (known.code && now - known.checked < kTrustedNs) return known.code;
   const auto at = layout_->code;
   char header[kLongestCodeHeader];
-  if (!read_safely(address, header, at.size) || field(header, kObjectType) != code_type_)
+  if (!read_safely(address, header, at.size) || field(header, layout_->object.type) != code_type_)
     return known.code = nullptr;
   const uint64_t key =
       key_of(field<uintptr_t>(header, at.file), field<uintptr_t>(header, at.name),
@@ -138,14 +141,15 @@ std::shared_ptr<const PythonCode> PythonThreads::read_code(Address header) const
   size_t length = 0;
   if (!read_text(field(header, at.file), code->file) ||
       !read_text(field(header, at.name), code->function) ||
-      !read_safely(lines + kObjectLength, &length, sizeof length) || length > kLongestLineTable)
+      !read_safely(lines + layout_->object.length, &length, sizeof length) ||
+      length > kLongestLineTable)
     return nullptr;
   code->line_table.resize(length);
-  if (!read_safely(lines + kBytesData, code->line_table.data(), length)) return nullptr;
+  if (!read_safely(lines + layout_->object.bytes, code->line_table.data(), length)) return nullptr;
   const bool holds_bytecode = at.first_traceable != kAbsent;
   code->first_line = field<int>(header, at.first_line);
   code->first_offset = holds_bytecode ? field<int>(header, at.first_traceable) * 2 : 0;
-  code->size = holds_bytecode ? field<size_t>(header, kObjectLength) * 2 : INT32_MAX;
+  code->size = holds_bytecode ? field<size_t>(header, layout_->object.length) * 2 : INT32_MAX;
   code->identity = key_of(code->file, code->function, code->first_line, code->line_table);
   return code;
 }

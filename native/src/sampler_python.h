@@ -62,7 +62,7 @@ class PythonThreads {
   std::shared_ptr<const PythonCode> read_code(Address header) const;
   bool read_text(Address object, std::string& out) const;
 
-  const PythonLayout* layout_;
+  std::optional<PythonLayout> layout_;
   const Address code_type_ = symbol<Address>("PyCode_Type");
   Address (*const first_thread_)(Address) = symbol<Address (*)(Address)>(  //
       "PyInterpreterState_ThreadHead");

@@ -105,8 +105,8 @@ void read_capture(Settings& settings) {
   } else if (capture.size() > file.size() && capture.compare(0, file.size(), file) == 0) {
     settings.capture = Capture::kFile;
     settings.capture_file = absolute(variable(name).substr(file.size()));
-  } else if (!capture.empty() && capture != "all") {
-    refuse(name, "choose all, profiler-api, nvtx:RANGE or file:PATH");
+  } else if (!capture.empty() && capture != "all" && capture != "request") {
+    refuse(name, "choose all, request, profiler-api, nvtx:RANGE or file:PATH");
   }
 
   settings.delay = duration_in("GPULAB_DELAY");
@@ -114,6 +114,9 @@ void read_capture(Settings& settings) {
   settings.every = duration_in("GPULAB_EVERY");
   if (settings.every.count() && (!settings.duration.count() || settings.duration >= settings.every))
     refuse("GPULAB_EVERY", "also set a shorter GPULAB_DURATION");
+  // A schedule that never begins leaves only the windows that are asked for.
+  if (capture == "request" && !settings.duration.count() && !settings.delay.count())
+    settings.delay = std::chrono::nanoseconds::max();
   if (settings.delay.count() || settings.duration.count()) {
     if (settings.capture != Capture::kAll)
       refuse(name, "cannot be combined with GPULAB_DELAY or GPULAB_DURATION");

@@ -1,6 +1,7 @@
 #include "window.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace gpulab {
 namespace {
@@ -17,7 +18,7 @@ Window::Window(Recorder& recorder, bool always_open)
 
 void Window::open() {
   const std::lock_guard lock(mutex_);
-  if (depth_++) return;
+  if (!may_open_ || depth_++) return;
   has_launches_ = false;
   serial_ = openings_++ % UINT16_MAX + 1;
   recorder_.moment(Moment::kOpened);
@@ -28,6 +29,13 @@ void Window::close() {
   if (depth_ == 0 || --depth_) return;
   serial_ = 0;
   recorder_.moment(Moment::kClosed);
+}
+
+void Window::close_for_good() {
+  const std::lock_guard lock(mutex_);
+  may_open_ = false;
+  serial_ = 0;
+  if (std::exchange(depth_, 0)) recorder_.moment(Moment::kClosed);
 }
 
 bool Window::extend(uint64_t correlation) {

@@ -21,6 +21,7 @@ class Window {
   // Openings nest.
   void open();
   void close();
+  void close_for_good();
 
   // Zero while closed, else a number that tells this window from its neighbours.
   uint16_t serial() const { return serial_.load(std::memory_order_relaxed); }
@@ -45,6 +46,7 @@ class Window {
 
   mutable std::mutex mutex_;
   int depth_ = 0;
+  bool may_open_ = true;
   uint64_t openings_ = 0;
   bool has_launches_ = false;
   std::deque<Launches> admitted_;

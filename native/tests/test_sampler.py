@@ -65,7 +65,7 @@ def test_sampled_stacks_equal_what_traceback_sees(sample, version):
         assert stack in sampled
 
 
-@pytest.mark.parametrize("version", programs.SUPPORTED_PYTHONS)
+@pytest.mark.parametrize("version", [v for v in programs.SUPPORTED_PYTHONS if "t" not in v])
 def test_each_thread_has_its_state(sample, version):
     session, _ = sample("states", python(version))
 
@@ -102,9 +102,8 @@ def test_a_forked_worker_is_sampled_though_it_is_killed(sample):
     ]
 
 
-@pytest.mark.parametrize("version", ["3.9", "3.14t"])
-def test_an_unknown_interpreter_runs_on_and_says_why_it_has_no_samples(sample, version, tmp_path):
-    session, printed = sample("shares", python(version))
+def test_an_unknown_interpreter_runs_on_and_says_why_it_has_no_samples(sample, tmp_path):
+    session, printed = sample("shares", python("3.9"))
 
     assert printed and not session
     assert "unsupported Python" in (tmp_path / "no-samples.txt").read_text()

@@ -20,14 +20,14 @@ def test_stacks_equal_what_traceback_sees(trace, version):
     run = trace([programs.location(f"python{version}") / "bin/python", PROGRAM])
 
     seen = json.loads(run.stdout)
-    assert seen["distinct_addresses"] < 100, "the program failed to reuse code objects' addresses"
+    if "t" not in version:  # those free code objects later
+        assert seen["distinct_addresses"] < 100, "the program failed to reuse code's addresses"
     assert stacks_by_kernel(run.session) == seen["stacks"]
-    assert run.column("SELECT stacks FROM processes")[0].startswith(f"python {version}.")
+    assert run.column("SELECT stacks FROM processes")[0].startswith(f"python {version[:4]}.")
 
 
-@pytest.mark.parametrize("version", ["3.9", "3.14t"])
-def test_an_unknown_interpreter_gets_kernels_but_no_stacks(trace, version):
-    run = trace([programs.location(f"python{version}") / "bin/python", PROGRAM])
+def test_an_unknown_interpreter_gets_kernels_but_no_stacks(trace):
+    run = trace([programs.location("python3.9") / "bin/python", PROGRAM])
 
     assert run.count("kernels") == len(json.loads(run.stdout)["stacks"])
     assert run.count("frames") == 0

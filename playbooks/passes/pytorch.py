@@ -5,6 +5,7 @@ import statistics
 from pathlib import Path
 
 from gpulab.analysis.steps import step_figures
+from gpulab.readers.hook_files import OWN_PROFILER
 from gpulab.readers.pytorch_trace import read_pytorch_ranks
 from gpulab.remote.runner.job_types import Job, Run
 from gpulab.session.session import Session
@@ -60,6 +61,8 @@ def _read(folder: Path, tables: TableWriter) -> None:
 def _obstacle(context: Context) -> str | None:
     if context.manifest.workload.ready:
         return NO_STEPS_IN_A_SERVER
+    for path in Path(context.plan.folder).glob(f"*/{OWN_PROFILER}"):
+        return f"the program starts a profiler of its own at {path.read_text()}; turn that off"
     has_looked = context.has("baseline") or context.has("trace")
     if has_looked and not context.can_start_profilers:
         return "no steps of a PyTorch program were found"

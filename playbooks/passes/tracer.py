@@ -10,7 +10,7 @@ from playbooks.passes.kind import Context, PassKind, workload_run
 
 SAMPLING_PROBES = ["samples", "events"]
 NO_SAMPLER = "the sampler needs Linux and g++ on the host"
-NO_SAMPLES = "It needs CPython 3.10 to 3.14, and steps that last some milliseconds in all."
+NO_SAMPLES = "It needs CPython 3.10 to 3.15, and steps that last some milliseconds in all."
 WHOLE_RUN = "Check GPULAB_CAPTURE, or capture the whole run: --env GPULAB_CAPTURE=all"
 ADVICE = {
     **dict.fromkeys(["was never entered", "Start was never called"], WHOLE_RUN),

@@ -118,7 +118,7 @@ def _versions(pins: Sequence[str]) -> dict[str, str]:
     return versions
 
 
-def build_tracer(target: Target) -> dict[str, str]:
+def build_tracer(target: Target, compiler: str | None = None) -> dict[str, str]:
     """Build the tracer if need be, and return its path on the host and what it was built from."""
     sources, host = read_sources("native", *TRACER_SOURCES), target.agent.host
     if isinstance(host, PodHost):
@@ -134,7 +134,7 @@ def build_tracer(target: Target) -> dict[str, str]:
                 host.cluster.logs(host.pod, installer.INSTALLER),
             )
     with target.stage("Building the tracer") as show:
-        return target.agent.follow(show, tracer_build.build, sources=sources)
+        return target.agent.follow(show, tracer_build.build, sources=sources, compiler=compiler)
 
 
 def build_sampler(target: Target) -> str | None:

@@ -289,7 +289,7 @@ def test_capture_says_what_is_missing(bed, tmp_path):
     bed.only_schedule()
     bed.api("POST", f"{bed.path}/pods", workload("Pod"))
 
-    assert "does not name a kind" in refusal("app", tmp_path)
+    assert "For Kubernetes, give KIND/NAME" in refusal("app", tmp_path)
     assert "does not name a kind" in refusal("--all/app", tmp_path)
     assert "--container cannot be" in refusal("pvc/app", tmp_path, container="../..")
     assert "--seconds cannot be '0'" in refusal("pod/app", tmp_path, seconds="0")

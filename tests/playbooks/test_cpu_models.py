@@ -46,7 +46,7 @@ def profiled(tmp_path):
         done = invoke(
             "profile",
             f"--command={command}",
-            f"--passes={passes}",
+            *[f"--passes={passes}"] * bool(passes),
             "--json",
             *usual,
             *flags,
@@ -154,6 +154,21 @@ def test_a_failure_that_is_caught_is_no_finding_and_a_loader_gives_the_tokens(pr
 
     assert not summary["memory"]["has_run_out"]
     assert [summary["throughput"][f"{unit}_per_step"] for unit in ("samples", "tokens")] == [8, 128]
+
+
+def test_a_program_with_a_profiler_of_its_own_is_told_where_that_starts(profiled):
+    summary = profiled(
+        """
+        with torch.profiler.profile():
+            while True:
+                train(512)
+        """,
+        passes="",
+    )
+
+    line = MODEL.count("\n") + 2
+    assert f"profiler of its own at train.py:{line}" in summary["passes"]["torch"]["problem"]
+    assert any(f"train.py:{line}" in warning for warning in summary["warnings"])
 
 
 def test_of_two_gloo_ranks_the_one_that_sleeps_is_named(profiled):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 
 Stack = list[tuple[str, str, int]]  # file, function and line, outermost first
-NOT_THE_USERS = ("site-packages", "dist-packages", os.sep + "gpulab_hook" + os.sep)
+NOT_THE_USERS = ("site-packages", "dist-packages", "/gpulab_hook/", "/gpulab/api/")
 STANDARD_LIBRARY = os.__file__.rpartition(os.sep)[0]
 
 

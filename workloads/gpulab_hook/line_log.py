@@ -35,7 +35,7 @@ TELLING = re.compile(
     r"/torch/(optim/|amp/grad_scaler|autograd/graph|utils/data/data|nn/utils/clip_grad"
     r"|_dynamo/eval_frame|distributed/distributed_c10d|serialization)"
 )
-NOT_FOLLOWED = re.compile(r"/(torch|triton|gpulab_hook)/|^<frozen")
+NOT_FOLLOWED = re.compile(r"/(torch|triton|gpulab_hook|gpulab/api)/|^<frozen")
 
 
 class LineLog:
@@ -49,11 +49,12 @@ class LineLog:
         self._kinds: dict[str, int] = {}
         self._is_following = False
 
-    def start(self) -> None:
+    def start(self, outermost: FrameType | None = None) -> None:
         if sys.gettrace():  # a debugger's, or that of a coverage tool
             return
         self._thread, self._is_following = threading.get_native_id(), True
-        for frame in reversed(list(call_stacks.outwards())):
+        frames = list(call_stacks.outwards())
+        for frame in reversed(frames[: frames.index(outermost) + 1] if outermost else frames):
             if _kind_of(frame.f_code.co_filename) != PAUSE:
                 frame.f_trace = self._on_call(frame, "call", None)
         os.register_at_fork(after_in_child=self.stop)
@@ -73,12 +74,15 @@ class LineLog:
                 stack.append((code.co_filename, call_stacks.name_of(code), line))
         return stack[::-1]
 
-    def save(self, path: str) -> None:
+    def places(self) -> set[tuple[str, int]]:
+        return {(what.co_filename, line) for _, what, line in self._frames if line >= 0}
+
+    def save(self, path: str, rename: Callable[[str], str] = str) -> None:
         if not self._frames:
             return
         names = module_names.of([what[0]() for _, what, line in self._frames if line < 0])
         frames = [
-            (caller, what.co_filename, call_stacks.name_of(what), line)
+            (caller, rename(what.co_filename), call_stacks.name_of(what), line)
             if line >= 0
             else (caller, "", f"nn.Module: {names.get(id(what[0]()), what[1])} ({what[1]})", 0)
             for caller, what, line in self._frames

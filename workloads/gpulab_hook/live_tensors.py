@@ -36,6 +36,8 @@ class Tensors:
         self._at_failure: dict[str, Any] | None = None
         self._first: dict[int, int] = {}
         self._start_up = StartUp() if follows_start_up else None
+
+    def watch_for_failure(self) -> None:
         torch.cuda._lazy_call(harmless(self._watch_the_gpu))
         sys.excepthook = hooked(harmless(self._on_uncaught), sys.excepthook, first=True)
 

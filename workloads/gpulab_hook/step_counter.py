@@ -17,6 +17,7 @@ from typing import TypedDict
 from gpulab_hook import call_stacks
 from gpulab_hook.gpu_clock import GpuClock, synchronize, torch_cuda, wait_for_jax
 from gpulab_hook.probes import Probes
+from gpulab_hook.wall_clock import now_ns
 
 FOUND_WARMUP, OWN_WARMUP = 3, 1
 PROGRESS_SECONDS = 0.5
@@ -52,7 +53,7 @@ class Steps:
         self._attempt = -1
         self._waiting: threading.Timer | None = None
         self.start_over("", is_found=False, warmup=None, name="")
-        atexit.register(self._time_the_last_steps)
+        atexit.register(self.time_the_last_steps)
 
     def start_over(self, source: str, is_found: bool, warmup: int | None, name: str) -> None:
         """Take steps from another source. The earlier ones serve if none of these is measured."""
@@ -96,7 +97,7 @@ class Steps:
             self._measuring_since = time.monotonic()
         self._tell_progress()
         self._open_range("auto warmup" if self._warmup else "auto step")
-        self._began = time.time_ns(), time.perf_counter_ns()
+        self._began = now_ns(), time.perf_counter_ns()
         if self._clock and torch_cuda():
             self._clock.stamp(self._note_gpu_began)
 
@@ -176,7 +177,7 @@ class Steps:
         timed = {"is_found": self._is_found, "time_ns": time_ns}
         self._append("gpu-steps", step | timed)
 
-    def _time_the_last_steps(self) -> None:
+    def time_the_last_steps(self) -> None:
         """Wait for the steps that are still queued. A GPU that has failed is the program's news."""
         with suppress(RuntimeError):
             if self._clock and os.getpid() == self._pid:
@@ -189,7 +190,7 @@ class Steps:
 
     def _finish(self) -> None:
         """Have the runner end the program, which must not take that for its cue to save a model."""
-        self._time_the_last_steps()
+        self.time_the_last_steps()
         self._stop_probes()
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -8,27 +8,42 @@ import sys
 import threading
 import warnings
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from gpulab_hook import call_stacks
 from gpulab_hook.call_stacks import outwards
 from gpulab_hook.gpu_clock import is_capturing
-from gpulab_hook.patching import hooked, is_compiling
+from gpulab_hook.patching import harmless, hooked, is_compiling
 from gpulab_hook.step_finder import COMPILED, GRAPH, MARKS, MODULE, OPTIMIZER, Finder
 
 # Module.__call__ runs this attribute if it is set, and a saved module leaves it out. A hook on the
 # module itself would turn off fused paths, such as that of TransformerEncoderLayer.
 CALL = "_compiled_call_impl"
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+OUR_PROFILERS = ("gpulab_hook/probes/torch_profiler.py", "gpulab_hook/live_tensors.py")
 
 
 def attach(finder: Finder) -> None:
     Marks(finder)
     Optimizers(finder)
     Calls(finder)
+    note_own_profiler(Path(finder.settings["folder"], "own-profiler.txt"))
+
+
+def note_own_profiler(path: Path) -> None:
+    def note(*_: Any, **_options: Any) -> None:
+        stack = call_stacks.current()
+        own = [(file, line) for file, _, line in stack if call_stacks.is_users(file)]
+        if own and not any(file.endswith(OUR_PROFILERS) for file, _, _ in stack):
+            path.write_text(f"{Path(own[-1][0]).name}:{own[-1][1]}")
+
+    profile = torch.autograd.profiler.profile
+    profile._prepare_trace = hooked(harmless(note), profile._prepare_trace, first=True)
 
 
 class Marks:

@@ -217,6 +217,7 @@ def rule(
 ) -> Callable[[Check], Check]:
     """Register a rule, which runs only on sessions that have rows in all the tables it `needs`.
 
+    Its docstring goes into the manual: when it is reported, then what `It saves:`.
     `tries` are switches for `sweep --advice`, as --set takes them. Three values stand for what
     suits the session: batch=larger, dtype=half and workers=cpus.
     """

@@ -34,6 +34,10 @@ def wasteful_copies(case: Case) -> dict[int, str]:
 
 @rule("pageable-copies", needs=[KERNELS, "copies"], tries=["pinned=on"])
 def pageable_copies(case: Case) -> Finding | None:
+    """Copies of 64 kB or more go to or from pageable memory, and take 10% of the step.
+
+    It saves: the time in which only they run, plus the idle time that they cause.
+    """
     rows, saved = _cost(case, PAGEABLE)
     if not case.matters(saved):
         return None
@@ -60,7 +64,11 @@ def pageable_copies(case: Case) -> Finding | None:
 
 @rule("repeated-copies", needs=[KERNELS, "copies"])
 def repeated_copies(case: Case) -> Finding | None:
-    """Find uploads of one size that repeat. A trace cannot show that their contents do."""
+    """One line uploads the same number of bytes 8 or more times a step, which takes 10% of the
+    step. A trace has no contents, so the data may differ.
+
+    It saves: the time in which only they run, plus the idle time that they cause.
+    """
     rows, saved = _cost(case, REPEATED)
     if not case.matters(saved):
         return None
@@ -83,7 +91,10 @@ def repeated_copies(case: Case) -> Finding | None:
 
 @rule("copy-bound", needs=[KERNELS, "copies"])
 def copy_bound(case: Case) -> Finding | None:
-    """Find copies that have neither of those faults, and are still most of what the GPU does."""
+    """Other copies of 64 kB or more, to or from the host, take half of the step.
+
+    It saves: the time in which only they run.
+    """
     wasteful = wasteful_copies(case)
     rows = [
         row

@@ -35,6 +35,10 @@ class Chains(NamedTuple):
 
 @rule("layout-conversions")
 def layout_conversions(case: Case) -> Finding | None:
+    """cuDNN transposes tensors to channels last and back, for 5% of the GPU's busy time.
+
+    It saves: the time of those kernels.
+    """
     rows = case.kernels_named(CONVERSION.search)
     saved = case.gpu_ns(total_ns(rows))
     if not case.matters_on_gpu(2 * saved) or is_jax(case.session):
@@ -57,6 +61,11 @@ def layout_conversions(case: Case) -> Finding | None:
 
 @rule("unfused-optimizer")
 def unfused_optimizer(case: Case) -> Finding | None:
+    """Adam, AdamW, Adagrad or SGD runs without `fused=True`, and fusing it would save 10% of the
+    step.
+
+    It saves: up to half of the time of its kernels and of the gaps between them.
+    """
     kinds = {row["stack"]: _optimizer(case, row["stack"]) for row in case.kernels}
     rows = [row for row in case.kernels if kinds[row["stack"]]]
     if not rows or any(FUSED.search(row["name"] or "") for row in rows):
@@ -82,6 +91,11 @@ def unfused_optimizer(case: Case) -> Finding | None:
 
 @rule("elementwise-chain", tries=["compile=on"])
 def elementwise_chain(case: Case) -> Finding | None:
+    """Four or more elementwise kernels of at least 20 µs run in a row, outside compiled code, for
+    25% of the GPU's busy time.
+
+    It saves: the time of all but the longest kernel of each chain.
+    """
     if not (found := chains(case)):
         return None
     saved = case.gpu_ns(found.saved_ns)

@@ -34,6 +34,12 @@ THROTTLES = {
 
 @rule("throttled", needs=[KERNELS, "telemetry"])
 def throttled(case: Case) -> Finding | None:
+    """Heat, a hardware brake or a lowered power limit holds the GPU's clock down, in a quarter of
+    the samples and by 5% on average. It needs three samples inside the measured steps, and ten are
+    taken a second.
+
+    It saves: the busy time, times the share of the clock that was lost.
+    """
     by_gpu: dict[str, list[Row]] = {}
     for sample in _ours(case, case.samples("telemetry")):
         if (
@@ -62,6 +68,10 @@ def throttled(case: Case) -> Finding | None:
 
 @rule("memory-nearly-full", needs=[KERNELS], tries=["checkpointing=on", "dtype=half"])
 def memory_nearly_full(case: Case) -> Finding | None:
+    """The peak use of GPU memory is 90% or more.
+
+    It saves: no time.
+    """
     used, total = max(_peaks(case), key=lambda peak: peak[0] / peak[1], default=(0, 1))
     if used < NEARLY_FULL * total:
         return None
@@ -81,7 +91,11 @@ def memory_nearly_full(case: Case) -> Finding | None:
 
 @rule("fits-mig-slice", needs=[KERNELS])
 def fits_mig_slice(case: Case) -> Finding | None:
-    """Find the smallest slice that has both the memory and the compute for this workload."""
+    """A MIG slice of this GPU has 1.2 times the peak memory, and at least the share of compute that
+    the program uses.
+
+    It saves: no time.
+    """
     peaks, busy = _peaks(case), case.steps["gpu_busy_share"]
     # The start-up of a whole process says nothing of how busy its real work keeps a GPU.
     if len(peaks) != 1 or busy is None or case.steps["basis"] == "whole-process":

@@ -43,7 +43,10 @@ SYNC_REMEDIES = {
 
 @rule("launch-bound", needs=[KERNELS], tries=["graphs=on", "batch=larger"])
 def launch_bound(case: Case) -> Finding | None:
-    """Find a GPU that idles in many short gaps rather than a few long waits."""
+    """A step launches 50 or more kernels, and the GPU waits for the next launch during 20% of it.
+
+    It saves: those waits, plus the time of your own loops of tiny kernels.
+    """
     accounts, kernels = case.budget.accounts, case.steps["kernels"] or 0
     sampled = (c for c in accounts.idle if c.cause == causes.LAUNCH and c.occasion is not None)
     gaps_ns = accounts.before_launches_ns + sum(accounts.idle[charge] for charge in sampled)
@@ -85,6 +88,12 @@ def _in_loops(case: Case) -> list[int]:
 
 @rule("blocking-sync", needs=[KERNELS], tries=["graphs=on", "pinned=on"])
 def blocking_sync(case: Case) -> Finding | None:
+    """The CPU waits for the GPU, as in `.item()`, and the GPU then idles for 10% of the step. A
+    synchronize that ends a step does not count.
+
+    It saves: the idle time until the CPU is ahead again. If the wait is inside a loop over items,
+    that loop's other costs too.
+    """
     accounts, wasteful = case.budget.accounts, wasteful_copies(case)
     costs = {
         wait: ns
@@ -119,7 +128,10 @@ def blocking_sync(case: Case) -> Finding | None:
 
 @rule("graph-breaks", needs=[KERNELS, "events"])
 def graph_breaks(case: Case) -> Finding | None:
-    """Find a compiled program that idles, or runs unfused kernels, where its graph is cut."""
+    """`torch.compile` cut its graph at a line, which costs 10% of the step.
+
+    It saves: the idle time and the unfused kernels inside the compiled function.
+    """
     if not (breaks := case.session.query(GRAPH_BREAKS)):
         return None
     between_graphs = (causes.LAUNCH, causes.SYNC, causes.CPU)

@@ -51,6 +51,12 @@ SEMI JOIN (SELECT {KEY} FROM {{}}.kernels) USING (name, grid, block) ORDER BY ac
 
 @rule("small-grids", needs=[KERNELS], tries=["batch=larger"])
 def small_grids(case: Case) -> Finding | None:
+    """Kernels have blocks for at most half of the GPU's multiprocessors, and nothing runs on other
+    streams meanwhile.
+
+    It saves: Nsight Compute's estimate. Without one, the idle multiprocessors' share of the
+    kernels' time, less 3 µs a launch.
+    """
     rows = _small_launches(case)
     measured = {_shape(kernel): kernel for kernel in _measured(case)}
     gains = [_spreading_gain(row, measured.get(_shape(row))) for row in rows]
@@ -78,7 +84,11 @@ def small_grids(case: Case) -> Finding | None:
 
 @rule("low-occupancy", needs=[KERNELS, "counters"], tries=["batch=larger"])
 def low_occupancy(case: Case) -> Finding | None:
-    """Find kernels with few warps and no busy unit. Fast matrix kernels have few by design."""
+    """Nsight Compute finds an occupancy under 35%, with neither compute nor memory at 60%. Fast
+    matrix kernels have few warps by design, and do not meet that.
+
+    It saves: Nsight Compute's estimate. Without one, the headroom of the busier unit.
+    """
     if not _measured(case):
         return None
     small = set(map(_shape, _small_launches(case)))
@@ -110,7 +120,12 @@ def low_occupancy(case: Case) -> Finding | None:
 
 @rule("memory-bound", needs=[KERNELS], tries=["dtype=half", "compile=on"])
 def memory_bound(case: Case) -> Finding | None:
-    """Find kernels that memory limits: by their counters, or as large elementwise ones."""
+    """A quarter of the GPU's busy time is in kernels whose memory throughput is at least 60%, and
+    1.5 times their compute. Without counters, elementwise kernels of 20 µs and 1,000 blocks or more
+    count.
+
+    It saves: their time, less that of their arithmetic.
+    """
     measured = _measured(case)
     bound = [
         kernel

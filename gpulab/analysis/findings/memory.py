@@ -37,6 +37,10 @@ FOR_OPTIMIZER = (
 
 @rule("out-of-memory", needs=["allocations"])
 def out_of_memory(case: Case) -> Finding | None:
+    """An allocation failed, and the program got no further. No finding about speed is made then.
+
+    It saves: memory only.
+    """
     if not ((memory := memory_of(case.session)) and (failure := memory.failure)):
         return None
     asked, categories = failure["bytes"], memory.by_category()
@@ -89,6 +93,11 @@ def _for_failure(case: Case, memory: Memory, asked: int, largest: str) -> str:
 
 @rule("memory-leak", needs=["allocations"])
 def memory_leak(case: Case) -> Finding | None:
+    """At least 32 kB more stays allocated after each step, and the growth does not level off. It
+    must be a thousandth of the peak, or fill the device within a million steps.
+
+    It saves: memory only.
+    """
     is_a_cache = (case.steps["found_by"] or "").startswith("tokens")
     if is_a_cache or not ((memory := memory_of(case.session)) and (leak := memory.growth())):
         return None

@@ -36,6 +36,11 @@ INPUTS = "SELECT sum(bytes) AS bytes FROM operator_calls WHERE name = $1 AND inp
 
 @rule("misaligned-shapes", needs=[KERNELS, "operators"])
 def misaligned_shapes(case: Case) -> Finding | None:
+    """Matrix products in 16 bits or TF32 reach under 35% of the roofline, and a dimension of 100 or
+    more is not a multiple of 16 bytes.
+
+    It saves: their time, less what they would take at 65% of the roofline.
+    """
     if not ((times := operator_times(case.session)) and (found := _misaligned(times))):
         return None
     size, rows = max(found.items(), key=lambda item: sum(map(_gain, item[1])))
@@ -63,7 +68,11 @@ def misaligned_shapes(case: Case) -> Finding | None:
 
 @rule("slow-operator", needs=[KERNELS, "operators"])
 def slow_operator(case: Case) -> Finding | None:
-    """Find an operator that is far below both roofs, for no reason that another rule gives."""
+    """An operator of 200 µs or more a call reaches under a tenth of both peak compute and peak
+    bandwidth, for 20% of the GPU's busy time, and no other finding says why.
+
+    It saves: its time, less what it would take at 65% of the roofline.
+    """
     if not ((times := operator_times(case.session)) and times.peaks):
         return None
     explained = [id(row) for rows in _misaligned(times).values() for row in rows]

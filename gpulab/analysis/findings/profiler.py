@@ -10,6 +10,10 @@ NOTICEABLE_STALL = 0.02
 
 @rule("profiler-stalls", needs=[KERNELS])
 def profiler_stalls(case: Case) -> Finding | None:
+    """The GPU idles for 2% of the step while a profiler does its own work.
+
+    It saves: that time, or none if the step was also timed without a profiler.
+    """
     stalled = case.budget.accounts.idle[Charge(PROFILER)] / case.step_count
     profiled = case.steps["profiled_mean_ns"]
     if not profiled or stalled < NOTICEABLE_STALL * profiled:

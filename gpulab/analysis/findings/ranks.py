@@ -77,6 +77,10 @@ OTHER_REASON = (
 
 @rule("exposed-communication", needs=[KERNELS], tries=["batch=larger"])
 def exposed_communication(case: Case) -> Finding | None:
+    """Collectives of NCCL or vLLM run with no other work beside them, for 10% of the step.
+
+    It saves: that time, less the wait for a slow rank.
+    """
     ranks = [rank for rank in stragglers.ranks_of(case.session) if rank.lanes]
     if not ranks:
         return None
@@ -108,6 +112,11 @@ def exposed_communication(case: Case) -> Finding | None:
 
 @rule("slow-rank", needs=())
 def slow_rank(case: Case) -> Finding | None:
+    """One rank comes last to the collectives, or the ranks do so in turn, and the others wait for
+    10% of the step.
+
+    It saves: the time that the others wait.
+    """
     found = stragglers.straggler(ranks := stragglers.ranks_of(case.session))
     if not (found and case.matters(found[2])):
         return _in_turn(case, stragglers.waits_in_turn(case.session, ranks))

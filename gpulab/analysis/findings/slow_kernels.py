@@ -30,6 +30,10 @@ SELECT stack, total_ns FROM measured_totals WHERE stack IN (
 
 @rule("tensor-cores-unused", needs=[KERNELS], tries=["dtype=tf32", "dtype=half"])
 def tensor_cores_unused(case: Case) -> Finding | None:
+    """Matrix products or convolutions run in plain fp32 on a GPU that has tensor cores.
+
+    It saves: 15/16 of their time.
+    """
     known = case.session.query("SELECT max(try_cast(capability AS DOUBLE)) AS best FROM devices")
     capability = known[0]["best"]
     measured = case.counters["kernels"] if case.counters else []
@@ -73,6 +77,10 @@ class Attention(NamedTuple):
 
 @rule("unfused-attention", needs=[KERNELS], tries=["attention=sdpa"])
 def unfused_attention(case: Case) -> Finding | None:
+    """A softmax runs between two matrix products, with only elementwise kernels among them.
+
+    It saves: the time of all those kernels, and of their backward pass.
+    """
     total, softmaxes, _ = attention(case)
     saved = case.gpu_ns(total)
     if not case.matters_on_gpu(saved):

@@ -52,12 +52,13 @@ def _examine(name: str, path: str) -> dict[str, object]:
     worked, answer = ask(path, "--version")
     version = re.search(r"20\d\d\.\d+\.\d+", answer)
     problem = None if worked and version else f"{path} does not run: {last_lines(answer, 1)}"
-    return {
-        "path": path,
-        "version": version[0] if version else None,
-        "options": sorted(set(re.findall(r"--[a-z][\w-]+", ask(path, *HELP[name])[1]))),
-        "problem": problem or (_import_problem(path) if name == "nsys" else None),
-    }
+    options = sorted(set(re.findall(r"--[a-z][\w-]+", ask(path, *HELP[name])[1])))
+    if name == "nsys":
+        problem = problem or _import_problem(path)
+    elif "--filter-mode" not in options:  # without it, --launch-count=1 means one kernel in all
+        problem = problem or f"{path} is too old: gpulab needs Nsight Compute 2023.2 or newer"
+    found = version[0] if version else None
+    return {"path": path, "version": found, "options": options, "problem": problem}
 
 
 def _import_problem(nsys: str) -> str | None:

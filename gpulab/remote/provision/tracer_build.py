@@ -27,13 +27,16 @@ HEADER_WHEELS = [
 
 
 def build(
-    sources: dict[str, str], flags: list[str] | None = None, with_cuda: bool = True
+    sources: dict[str, str],
+    flags: list[str] | None = None,
+    with_cuda: bool = True,
+    compiler: str | None = None,
 ) -> dict[str, str]:
     if platform.system() != "Linux":
         raise GpulabError(
             "The tracer needs Linux, as CUDA does.", "Use a lab, or --host USER@HOST."
         )
-    cxx = os.environ.get("CXX") or "g++"
+    cxx = compiler or os.environ.get("CXX") or "g++"
     has_compiler, compiler_version = ask(cxx, "--version")
     if not has_compiler:
         raise GpulabError(

@@ -33,13 +33,13 @@ class Wanted(TypedDict):
 
 def read(files: list[Wanted], secrets: dict[str, str]) -> list[list[tuple[int, str]]]:
     """Return the numbers and texts of each file's wanted lines, or none if it cannot be read."""
+    return [lines_of(_text(wanted), wanted["lines"], secrets) for wanted in files]
+
+
+def lines_of(text: str, numbers: list[int], secrets: dict[str, str]) -> list[tuple[int, str]]:
     known = [os.fsdecode(value) for value in secret_values({**os.environ, **secrets}, secrets)]
-    found = []
-    for wanted in files:
-        lines = _without_secrets(_text(wanted), known).split("\n")
-        numbers = [n for n in wanted["lines"] if 0 < n < len(lines)]
-        found.append([(n, _shown(lines[n - 1])) for n in numbers])
-    return found
+    lines = _without_secrets(text, known).split("\n")
+    return [(n, _shown(lines[n - 1])) for n in numbers if 0 < n < len(lines)]
 
 
 def _text(wanted: Wanted) -> str:

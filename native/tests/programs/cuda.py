@@ -49,3 +49,7 @@ def is_tracing():
 
 def traces_peer_copies():
     return bool(ctypes.CDLL("libcupti.so.13").standin_traces_peer_copies())
+
+
+def start_another_profiler():
+    ctypes.CDLL("libcupti.so.13").standin_start_another_profiler()

@@ -6,6 +6,8 @@
 //
 // STANDIN_FAIL=FUNCTION:CODE makes a function fail. STANDIN_VERSION and STANDIN_FIRST_ID set those.
 // Work goes to each of STANDIN_GPUS in turn. The driver is too old to hook STANDIN_UNKNOWN_CALL.
+// STANDIN_CLOCK is the ID of its own clock. A kernel named "fatal" makes it fail for good, and the
+// record of one named "incomplete" cannot be read.
 
 #include <time.h>
 #include <unistd.h>
@@ -47,9 +49,12 @@ CUptiResult planned(const std::string& function) {
   return CUptiResult(atoi(&plan[function.size() + 1]));
 }
 
+std::atomic<CUpti_TimestampCallbackFunc> their_clock{nullptr};
+
 uint64_t now() {
+  if (const auto clock = their_clock.load()) return clock();
   timespec time;
-  clock_gettime(CLOCK_REALTIME, &time);
+  clock_gettime(setting("STANDIN_CLOCK", CLOCK_REALTIME), &time);
   return time.tv_sec * 1'000'000'000ULL + time.tv_nsec;
 }
 
@@ -74,6 +79,7 @@ struct State {
   uint32_t next_id = setting("STANDIN_FIRST_ID", 1);
   uint64_t gpu_free_at = 0;
   size_t dropped = 0;
+  bool tells_of_failure = false;
   std::map<std::string, long> counts;
 };
 State& s = *new State;
@@ -164,7 +170,16 @@ void capture(int place) {
   }
 }
 
+void fail() {
+  CUpti_StateData data{};
+  data.notification = {CUPTI_ERROR_UNKNOWN, "as planned"};
+  if (s.tells_of_failure)
+    s.callback(nullptr, CUPTI_CB_DOMAIN_STATE, CUPTI_CBID_STATE_FATAL_ERROR, &data);
+  cuptiFinalize();
+}
+
 void observe(const Call& call) {
+  if (!strcmp(call.name, "fatal")) return fail();
   if (call.id == CUPTI_DRIVER_TRACE_CBID_cuGraphAddKernelNode) return capture(call.count);
   std::unique_lock lock(s.mutex);
   const CUpti_CallbackFunc callback = s.hooked.count(call.id) ? s.callback : nullptr;
@@ -183,11 +198,12 @@ void observe(const Call& call) {
     abort();
   for (int i = 0; i < call.count && s.enabled.count(call.work); ++i)
     run(call, data.correlationId, i);
-  const timespec idle{time_t(s.gpu_free_at / 1'000'000'000), long(s.gpu_free_at % 1'000'000'000)};
+  const uint64_t idle_at = s.gpu_free_at;
   lock.unlock();
   if (call.id == CUPTI_DRIVER_TRACE_CBID_cuMemFree_v2) usleep(call.gpu_ns / 1000);
-  if (call.id == CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize)
-    clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &idle, nullptr);
+  for (int64_t left;
+       call.id == CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize && (left = idle_at - now()) > 0;)
+    usleep(left / 1000);
   deliver(false);
 
   data.callbackSite = CUPTI_API_EXIT;
@@ -256,6 +272,7 @@ CUptiResult cuptiGetGraphNodeId(CUgraphNode node, uint64_t* id) {
 CUptiResult cuptiEnableCallback(uint32_t, CUpti_SubscriberHandle, CUpti_CallbackDomain domain,
                                 CUpti_CallbackId id) {
   ENTER;
+  if (domain == CUPTI_CB_DOMAIN_STATE) return s.tells_of_failure = true, CUPTI_SUCCESS;
   if (domain == CUPTI_CB_DOMAIN_RESOURCE) return s.hooked_resources.insert(id), CUPTI_SUCCESS;
   if (kNames.at(id) == std::string(getenv("STANDIN_UNKNOWN_CALL") ?: ""))
     return CUPTI_ERROR_INVALID_PARAMETER;
@@ -273,6 +290,19 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc requ
   s.request = request;
   s.complete = complete;
   return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc clock) {
+  their_clock = clock;
+  return CUPTI_SUCCESS;
+}
+
+// As torch.profiler does, with no subscription.
+extern "C" void standin_start_another_profiler() {
+  cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+  cuptiActivityRegisterCallbacks(
+      [](uint8_t** data, size_t* size, size_t*) { *data = new uint8_t[*size = 1 << 16]; },
+      [](CUcontext, uint32_t, uint8_t* data, size_t, size_t) { delete[] data; });
 }
 
 static void announce_device() {
@@ -317,6 +347,9 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
 CUptiResult cuptiActivityGetNextRecord(uint8_t* buffer, size_t used, CUpti_Activity** record) {
   uint8_t* next = *record ? reinterpret_cast<uint8_t*>(*record) + kRecordSize : buffer;
   if (next >= buffer + used) return CUPTI_ERROR_MAX_LIMIT_REACHED;
+  const auto* kernel = reinterpret_cast<CUpti_ActivityKernel9*>(next);
+  if (kernel->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL && !strcmp(kernel->name, "incomplete"))
+    return CUPTI_ERROR_INVALID_KIND;
   *record = reinterpret_cast<CUpti_Activity*>(next);
   return CUPTI_SUCCESS;
 }

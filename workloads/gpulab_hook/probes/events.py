@@ -6,13 +6,13 @@ import gc
 import json
 import sys
 import threading
-import time
 from pathlib import Path
 from typing import Any
 
 from gpulab_hook import call_stacks
 from gpulab_hook.patching import harmless, hooked, on_import
 from gpulab_hook.probes import BaseProbe
+from gpulab_hook.wall_clock import now_ns
 
 SHORTEST_COLLECTION_NS = 100_000
 MOST_EVENTS = 20_000
@@ -37,8 +37,8 @@ class Probe(BaseProbe):
     def _on_collection(self, phase: str, _info: Any) -> None:
         if phase == "start":
             self._is_due = gc.isenabled() and gc.get_count()[0] > gc.get_threshold()[0] > 0
-            self._began_ns = time.time_ns()
-        elif (took_ns := time.time_ns() - self._began_ns) > SHORTEST_COLLECTION_NS:
+            self._began_ns = now_ns()
+        elif (took_ns := now_ns() - self._began_ns) > SHORTEST_COLLECTION_NS:
             _note("gc", "automatic" if self._is_due else "explicit", self._began_ns, took_ns)
 
 
@@ -63,7 +63,7 @@ def _note_dynamo(utils: Any) -> None:
 
 def _note_break(reason: str, frames: Any) -> None:
     if stack := [(frame.filename, frame.name, frame.lineno) for frame in frames]:
-        _note("graph break", reason.strip().partition("\n")[0], time.time_ns(), 0, stack)
+        _note("graph break", reason.strip().partition("\n")[0], now_ns(), 0, stack)
 
 
 def _watch_unsupported(module: Any) -> None:
@@ -86,7 +86,7 @@ def _on_jax_event(event: str, seconds: float, fun_name: str = "", **_: Any) -> N
         changes = (f"{a} became {b}" for a, b in zip(before, now) if a != b)
         alike = "the arguments are as before, so it may be a new function each time"
         reason = f"in {fun_name}, {next(changes, alike)}"
-    _note("compile", reason, time.time_ns() - round(seconds * 1e9), round(seconds * 1e9))
+    _note("compile", reason, now_ns() - round(seconds * 1e9), round(seconds * 1e9))
 
 
 def _signature(argument: Any) -> str:
@@ -98,7 +98,7 @@ def _signature(argument: Any) -> str:
 def _watch_anomaly_mode(module: Any) -> None:
     def note(*_arguments: Any, **_options: Any) -> None:
         if module.torch.is_anomaly_enabled():
-            _note("anomaly mode", "", time.time_ns(), 0)
+            _note("anomaly mode", "", now_ns(), 0)
 
     for kind, method in (
         (module.set_detect_anomaly, "__init__"),

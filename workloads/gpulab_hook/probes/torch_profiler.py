@@ -9,10 +9,8 @@ from __future__ import annotations
 import atexit
 import contextlib
 import gc
-import gzip
 import json
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +18,7 @@ from typing import Any
 
 import torch
 
-from gpulab_hook import live_tensors
+from gpulab_hook import live_tensors, torch_recording
 from gpulab_hook.gpu_clock import synchronize
 from gpulab_hook.line_log import LineLog
 from gpulab_hook.patching import harmless
@@ -37,6 +35,7 @@ class Probe(BaseProbe):
         self._is_saved, self._later = False, list[dict[int, int]]()
         is_early = SETTINGS.get("from_start")
         self._tensors = live_tensors.Tensors(SETTINGS.get("on_cpu") and not is_early)
+        self._tensors.watch_for_failure()
         if is_early:  # tracing the GPU would start CUDA, before the program has chosen its devices
             self._begin([torch.profiler.ProfilerActivity.CPU])
             atexit.register(harmless(self.stop))
@@ -65,10 +64,7 @@ class Probe(BaseProbe):
             Path(self.path("tensors", ".json")).write_text(json.dumps(found))
 
     def _begin(self, activities: Any) -> None:
-        self._profiler = torch.profiler.profile(
-            activities=activities, record_shapes=True, profile_memory=True
-        )
-        self._profiler.start()
+        self._profiler = torch_recording.start(activities)
         self._lines = LineLog(MOST_LINES)
         self._lines.start()
 
@@ -82,10 +78,4 @@ class Probe(BaseProbe):
         # What a program held when it died is still held, and may leave the profiler no room.
         if [name for name in list(vars(sys)) if name.startswith("last_") and vars(sys).pop(name)]:
             gc.collect()
-        self._profiler.stop()
-        plain = Path(self.path("torch-trace", ".json"))
-        self._profiler.export_chrome_trace(str(plain))
-        # PyTorch's own compression is the slowest, and takes most of the pass.
-        with plain.open("rb") as source, gzip.open(f"{plain}.gz", "wb", compresslevel=2) as packed:
-            shutil.copyfileobj(source, packed)
-        plain.unlink()
+        torch_recording.save(self._profiler, Path(self.path("torch-trace", ".json")))

@@ -1,0 +1,1 @@
+"""What `import gpulab` gives. docs/reference/python.md describes it."""

@@ -1,0 +1,69 @@
+"""`launch` and `capture`, on this machine and over SSH: the real tracer on a stand-in GPU."""
+
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from gpulab import open_session
+from tests.support.sessions import INVOKE, column, failure_of, invoke, result_of
+
+pytestmark = pytest.mark.linux
+
+JOB = """
+import os, time, cuda
+cuda.init()
+os.write(1, b"attached %d\\n" % cuda.calls_of("cuptiSubscribe"))
+while not os.path.exists(STOP):
+    for name in ("forward", "backward", "update"):
+        cuda.launch(name, 2_000_000)
+    cuda.sync(); time.sleep(0.01)
+raise SystemExit(7)
+"""
+
+
+@pytest.fixture
+def gpu(plain_build, tmp_path, monkeypatch):
+    variables = plain_build.host_variables(tmp_path / "home")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    return variables
+
+
+@pytest.mark.parametrize("over_ssh", [False, True], ids=["here", "over ssh"])
+def test_every_rank_is_captured_and_the_job_runs_on(gpu, tmp_path, request, over_ssh):
+    host = "local"
+    if over_ssh:
+        server = request.getfixturevalue("server")
+        server.stop()
+        server.variables |= gpu
+        host = server.start().target
+    (tmp_path / "job.py").write_text(JOB.replace("STOP", repr(str(tmp_path / "stop"))))
+    rank = shlex.join([sys.executable, str(tmp_path / "job.py")])
+    command = f"RANK=0 {rank} & RANK=1 {rank}; status=$?; wait; exit $status"
+    argv = [*INVOKE, "launch", f"--host={host}", "--name=train", f"--command={command}"]
+
+    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as job:
+        try:
+            assert [job.stdout.readline() for _ in range(2)] == [b"attached 0\n"] * 2
+            flags = [f"--host={host}", "--seconds=1", f"--out={tmp_path / 'out'}", "--json"]
+            summary = result_of(invoke("capture", "train", *flags))
+            assert job.poll() is None
+        finally:
+            (tmp_path / "stop").touch()
+
+    assert job.returncode == 7
+    assert (summary["steps"]["basis"], summary["steps"]["kernels"]) == ("step", 3)
+    assert summary["top_lines"] and summary["warnings"] == []
+    ranks = "SELECT DISTINCT rank FROM kernels JOIN processes USING (process) ORDER BY 1"
+    assert column(open_session(tmp_path / "out"), ranks) == [0, 1]
+
+
+def test_a_script_gets_the_variables_and_capture_says_what_it_waits_for(gpu):
+    printed = invoke("launch", "--name=train").stdout
+
+    assert printed.startswith("export CUDA_INJECTION64_PATH=")
+    assert "has not started CUDA yet" in failure_of(invoke("capture", "train"))
+    assert "Did you mean train?" in failure_of(invoke("capture", "trian"))
+    assert "cannot be a name" in failure_of(invoke("launch", "--name=../up"))
