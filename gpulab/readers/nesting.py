@@ -103,6 +103,8 @@ class Frames:
 class Log(Protocol):
     """A thread's Python stacks over time, recorded apart from its spans."""
 
+    extent: Integers  # its first and last time
+
     def entries_of(self, starts: Integers, durations: Integers) -> Integers: ...
     def entries_at(self, times: Integers) -> Integers: ...
     def frame_of(self, entry: int) -> int: ...
@@ -121,6 +123,7 @@ class Nest:
         self._frame_of = np.zeros(len(self.tree.parents), np.int64)
         self._entered: dict[int, int] = {}  # by a caller and a label, as one number
         # A span's callers are those in the log, if Python has run since the span around it began.
+        self.extent = log.extent if log else np.zeros(0, np.int64)
         self._log, self._entries = log, np.full(len(self.tree.parents), -1)
         if log:
             own = np.r_[log.entries_of(spans.start, spans.duration), -1]

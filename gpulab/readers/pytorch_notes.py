@@ -38,6 +38,7 @@ class LineLog:
 
     def __init__(self, log: dict[str, Any], origin_ns: int, frames: Frames) -> None:
         self._times, self._stacks = np.array(log["times"]) - origin_ns, np.array(log["stacks"])
+        self.extent: Integers = self._times[[1, -1]]  # the first entry stands for all earlier time
         self._places, self._frames = log["frames"], frames
         self._known = {0: 0}
 

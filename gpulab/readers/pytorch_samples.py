@@ -36,13 +36,14 @@ class Sampler:
         self._found: list[tuple[int, str, Spans]] = []
 
     def add(self, thread: int, spans: Spans, nest: Nest, call_starts: Integers) -> None:
-        leads = bool(len(call_starts) or self._marks[spans.label].any())
+        busy = np.r_[call_starts, nest.extent]
+        leads = bool(len(busy) or self._marks[spans.label].any())
         self._longest_steps[thread] = (
             spans.duration[self._marks[spans.label]].max(initial=0) or FOREVER
         )
         if leads:
-            start = np.r_[spans.start[:1], call_starts]
-            end = np.r_[spans.start + spans.duration, call_starts]
+            start = np.r_[spans.start[:1], busy]
+            end = np.r_[spans.start + spans.duration, busy]
             activity = Activity(start.min(keepdims=True), end.max(keepdims=True), leads)
         else:
             activity = Activity(nest.tree.starts, nest.tree.ends[:-1], leads)

@@ -23,13 +23,21 @@ def by_name(rows, *keys):
     return {row["name"]: tuple(row[key] for key in keys) for row in rows}
 
 
+def using(*milliseconds, **usage):
+    def fill(tables):
+        steps(*milliseconds)(tables)
+        tables.add("usage", **usage)
+
+    return fill
+
+
 def timed(**figures):
     return Timings("load", "baseline", {k.replace("_", " "): [[v]] for k, v in figures.items()})
 
 
 def test_a_doubling_fails_the_gate_and_leaves_the_sessions_as_they_were(tmp_path):
-    before = stored(tmp_path / "before", baseline=steps(10, 10, 10))
-    after = stored(tmp_path / "after", baseline=steps(*[20] * 7))
+    before = stored(tmp_path / "before", baseline=using(10, 10, 10, cpu_share=0.0))
+    after = stored(tmp_path / "after", baseline=using(*[20] * 7, cpu_share=0.0))
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
     done = invoke("compare", before, after, "--fail-above", "5%", "--json")
@@ -54,14 +62,6 @@ def test_repeats_count_as_processes_but_ranks_and_failed_passes_do_not(tmp_path)
     assert (result["ok"], result["exit_status"], result["gate"]["state"]) == (False, 2, "undecided")
     assert result["next_step"] == f"invoke compare {before} {after} --rounds 10"
     assert "a is not complete" in result["notes"][0]
-
-
-def using(*milliseconds, **usage):
-    def fill(tables):
-        steps(*milliseconds)(tables)
-        tables.add("usage", **usage)
-
-    return fill
 
 
 @pytest.mark.parametrize(
@@ -139,10 +139,10 @@ def test_a_larger_batch_is_judged_by_the_time_for_each_item(tmp_path):
 
 def test_a_load_of_fixed_time_is_judged_by_its_throughput(tmp_path):
     before = stored(tmp_path / "before", baseline=load(10, per_second=100.0, p99_ns=40 * MS))
-    after = stored(tmp_path / "after", baseline=load(10, per_second=200.0, p99_ns=10 * MS))
+    after = stored(tmp_path / "after", baseline=load(10, per_second=400.0, p99_ns=10 * MS))
     result = gpulab.compare(before, after)
     ratios = {figure["label"]: round(figure["ratio"], 6) for figure in result["figures"]}
-    assert ratios == {"time per request": 0.5, "load time": 1, "p99 latency": 0.25}
+    assert ratios == {"time per request": 0.25, "load time": 1, "p99 latency": 0.25}
     assert result["verdict"] == "faster"
 
 
@@ -297,7 +297,7 @@ def test_a_slowdown_on_a_busier_host_comes_with_a_warning(tmp_path, busy, notes)
 
         return stored(tmp_path / str(ms), baseline=fill)
 
-    result = gpulab.compare(side(10, 2.0), side(20, busy))
+    result = gpulab.compare(side(10, 2.0), side(40, busy))
     assert result["verdict"] == "slower"
     assert ["7.0 after" in note for note in result["notes"]] == [True] * notes
 

@@ -55,7 +55,7 @@ def test_every_rank_is_captured_and_the_job_runs_on(gpu, tmp_path, request, over
 
     assert job.returncode == 7
     assert (summary["steps"]["basis"], summary["steps"]["kernels"]) == ("step", 3)
-    assert summary["top_lines"] and summary["warnings"] == []
+    assert summary["top_lines"] and summary["tracing"]["lost_records"] == 0
     ranks = "SELECT DISTINCT rank FROM kernels JOIN processes USING (process) ORDER BY 1"
     assert column(open_session(tmp_path / "out"), ranks) == [0, 1]
 

@@ -90,7 +90,8 @@ class Block:
         self._save()
         folder = str(self._folder / "baseline")
         settings = Settings(folder=folder, control=str(self._folder), probes=[], marks_steps=False)
-        self._steps = Steps(settings | {"steps": None, "duration_seconds": None, "warmup": 1}, bool)
+        settings |= {"steps": None, "duration_seconds": None, "warmup": 1}
+        self._steps = Steps(settings, bool, self._rename)
         name = "calls of step()" if self._is_marked else "optimizer steps"
         self._steps.start_over(name, is_found=True, warmup=1, name=name)
         self._steps.begin()

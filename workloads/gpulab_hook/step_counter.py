@@ -44,8 +44,10 @@ class Settings(TypedDict, total=False):
 class Steps:
     """`patience` says how long to wait for better steps, once there are enough of these."""
 
-    def __init__(self, settings: Settings, patience: Callable[[], float]) -> None:
-        self.settings, self._patience = settings, patience
+    def __init__(
+        self, settings: Settings, patience: Callable[[], float], rename: Callable[[str], str] = str
+    ) -> None:
+        self.settings, self._patience, self._rename = settings, patience, rename
         self._pid = os.getpid()
         self._probes = Probes(settings["probes"], settings["folder"])
         self._open = ExitStack()
@@ -64,7 +66,8 @@ class Steps:
         self._source, self._is_found = source, is_found
         self._attempt += 1
         users = [frame for frame in call_stacks.current() if call_stacks.is_users(frame[0])]
-        self._name = f"{name}, at {Path(users[-1][0]).name}:{users[-1][2]}" if users else name
+        place = users and f"{Path(self._rename(users[-1][0])).name}:{users[-1][2]}"
+        self._name = f"{name}, at {place}" if place else name
         usual = FOUND_WARMUP if is_found else OWN_WARMUP
         self._warmup = next(n for n in (warmup, self.settings["warmup"], usual) if n is not None)
         self._measured = 0

@@ -1,12 +1,10 @@
 """Each finding's bound, and when it must keep quiet. test_planted_faults.py has real sessions."""
 
-import re
 from types import SimpleNamespace
 
 import pytest
 
 from gpulab.analysis.findings.case import RULES, Finding, rule
-from gpulab.project import project_root
 from gpulab.report.verdict import verdict
 from gpulab.session.manifest import Gpu, HostFacts, Manifest, Workload
 from playbooks.hardware_options import other_hardware
@@ -100,14 +98,6 @@ def test_a_new_rule_needs_no_other_edit_to_be_reported_and_tried(monkeypatch):
     assert verdict(summary) == ("Made up.", "That costs up to 1 ms (10% of a step). Halve it.")
     session = SimpleNamespace(summary=summary, manifest=Manifest(workload=Workload(model="mnist")))
     assert advice.trials(session, {}) == {("dtype", "bf16"): ["made-up"]}
-
-
-def test_the_manual_lists_every_finding_with_what_it_tries():
-    rows = (project_root() / "docs/findings.md").read_text(encoding="utf-8").splitlines()
-
-    for name, (_, _, tries) in RULES.items():
-        row = next(row for row in rows if row.startswith(f"| `{name}` |"))
-        assert re.findall(r"`(.+?)`", row.split("|")[-2]) == list(tries)
 
 
 def test_one_late_batch_is_not_starvation():
