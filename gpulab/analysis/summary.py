@@ -165,3 +165,9 @@ def _warnings(session: Session, steps: Steps) -> list[str]:
             f"If they are separate runs, give each its own {own}."
         )
     return messages
+
+
+def current_summary(session: Session) -> Summary:
+    """Return the stored summary, or a new one if an earlier release wrote that."""
+    stored = session.summary
+    return stored if stored.keys() >= Summary.__required_keys__ else summarise(session)

@@ -9,6 +9,7 @@ from gpulab.analysis import flame
 from gpulab.analysis.measures import measures_of
 from gpulab.analysis.sources import place
 from gpulab.analysis.stacks import Frame
+from gpulab.analysis.summary import current_summary
 from gpulab.report import budget_table, model_wording, wording
 from gpulab.report.document import render_part
 from gpulab.report.verdict import verdict
@@ -27,12 +28,7 @@ class Box(NamedTuple):
 
 
 def render(session: Session) -> str:
-    summary, measure = session.summary, next(iter(measures_of(session)), None)
-    is_current = "budget" in summary and "memory" in summary
-    if not is_current:  # an earlier release wrote it
-        from gpulab.analysis.summary import summarise
-
-        summary = summarise(session)
+    summary, measure = current_summary(session), next(iter(measures_of(session)), None)
     return render_part(
         "inline.html",
         summary=summary,

@@ -92,6 +92,8 @@ class Search:
             trial.estimate = self._in_turns(self.best, trial.version, TRIAL_LOOKS, RESERVED_RUNS)
         elif is_open:
             return "The budget ran out before its gain was clear."
+        if trial.estimate.verdict == "slower":
+            return "It is slower."
         is_faster = trial.estimate.verdict == "faster" and trial.estimate.ratio * LEAST_GAIN < 1
         return None if is_faster else "It is not clearly faster."
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import math
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,7 @@ from playbooks.tuning.fixes import FIXES, ROUNDING
 from playbooks.tuning.signs import Signs
 
 SHORTEST_TIMEOUT_SECONDS = 60
+PATIENCE = 2  # for a trial's first run, in runs of the original
 # With a GPU, and without.
 PROFILE_PASSES = {True: ["baseline", "trace", "torch"], False: ["baseline", "sample", "torch"]}
 
@@ -81,7 +83,21 @@ class Versions:
         return session
 
     def time(self, version: Version) -> Timings:
-        return version.add(self._run(version, "time", ["baseline"]))
+        """Time one run. One that is plainly too slow is given up, unless it has to compile."""
+        compiles = any(FIXES[name].compiles for name in version.fixes)
+        is_known = version.runs or compiles or not self.original.runs
+        patience = math.inf if is_known else PATIENCE * self.original.run_seconds
+        began = time.monotonic()
+        try:
+            return version.add(self._run(version, "time", ["baseline"], most_seconds=patience))
+        except GpulabError as error:
+            if type(error) is GpulabError and time.monotonic() - began > max(
+                patience, SHORTEST_TIMEOUT_SECONDS
+            ):
+                raise GpulabError(
+                    f"It took over {PATIENCE} times as long, and was ended.", ""
+                ) from error
+            raise
 
     @functools.cached_property
     def reference(self) -> tuple[Records, Records]:
@@ -104,12 +120,17 @@ class Versions:
         return agreement.read_records(self._run(version, "proof", ["proof"], env).folder / "proof")
 
     def _run(
-        self, version: Version, purpose: str, passes: list[str], env: dict[str, str] | None = None
+        self,
+        version: Version,
+        purpose: str,
+        passes: list[str],
+        env: dict[str, str] | None = None,
+        most_seconds: float = math.inf,
     ) -> Session:
         say(f"\n{purpose.capitalize()}: {version.label}", "bold")
         workload = self.workload.model_copy(deep=True, update={"fixes": version.fixes})
         workload.env |= env or {}
-        left = max(SHORTEST_TIMEOUT_SECONDS, self.deadline - time.monotonic())
+        left = max(SHORTEST_TIMEOUT_SECONDS, min(most_seconds, self.deadline - time.monotonic()))
         plan = Plan.model_validate(
             self.plan.model_dump(exclude={"id", "folder", "repeats"})
             | {"passes": passes, "optional": [n for n in passes if kind_of(n).is_extra]}

@@ -48,6 +48,7 @@ def _has_more(pattern: str) -> Callable[[Signs, Signs], bool]:
 
 
 CONVOLUTIONS = "aten::conv(2d|_transpose2d)"
+COMPILED = "^(Torch-Compiled Region|CompiledFunction|triton_(poi|red|per))"
 BEFORE_THE_CALL = "before the model's first call at {}"
 # In the order in which they are tried, unless a finding calls for a later one.
 FIXES = {
@@ -171,9 +172,9 @@ FIXES = {
         "Compile the model",
         lambda signs: (
             signs.share(causes.COMPUTE) + signs.share(causes.LAUNCH) > 0.5
-            and not signs.has_frame("torch/_dynamo/|transformers/generation/")
+            and not (signs.count(COMPILED) or signs.has_frame("transformers/generation/"))
         ),
-        lambda before, after: after.has_frame("torch/_dynamo/"),
+        _has_more(COMPILED),
         BEFORE_THE_CALL,
         "model.compile()",
         answers=("elementwise-chain", "memory-bound", "slow-operator", "unfused-attention"),

@@ -3,6 +3,7 @@
 import re
 from functools import cached_property
 
+from gpulab.analysis.summary import current_summary
 from gpulab.session.session import Session
 
 AMPERE = 8
@@ -14,7 +15,7 @@ UNION ALL SELECT name, count(*) FROM {}.operators GROUP BY ALL
 
 class Signs:
     def __init__(self, session: Session) -> None:
-        self.session, self.summary = session, session.summary
+        self.session, self.summary = session, current_summary(session)
         self.step_ns = max(1, self.summary["steps"]["mean_ns"])
         self.has_gpu = self.summary["kind"] == "gpu"
         capabilities = [float(gpu["capability"] or 0) for gpu in self.summary["devices"]]

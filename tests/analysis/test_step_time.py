@@ -12,7 +12,7 @@ from gpulab.report import wording
 from playbooks import flags, sweep
 from playbooks.profile import profile
 from tests.support.forking import workload_python
-from tests.support.timed_sessions import MS, steps, stored
+from tests.support.timed_sessions import MS, steps, stored, using
 
 TRAINING = """
 import sys, torch, queued_gpu
@@ -110,9 +110,9 @@ def test_a_checkpoint_in_every_tenth_step_is_in_the_headline(tmp_path):
 
 def test_a_twofold_gain_is_faster_in_spite_of_regular_checkpoints(tmp_path):
     times = ([12.5] * 6 + [192.5] + [12.5] * 3) * 2
-    before = stored(tmp_path / "before", baseline=steps(*times))
-    after = stored(tmp_path / "after", baseline=steps(*(ms / 2 for ms in times)))
-    unsteady = stored(tmp_path / "unsteady", baseline=steps(*sorted(times)))
+    before = stored(tmp_path / "before", baseline=using(*times, cpu_share=0.0))
+    after = stored(tmp_path / "after", baseline=using(*(ms / 2 for ms in times), cpu_share=0.0))
+    unsteady = stored(tmp_path / "unsteady", baseline=using(*sorted(times), cpu_share=0.0))
 
     assert compare(before, after)["verdict"] == "faster"
     assert compare(unsteady, after)["verdict"] == "unclear"

@@ -16,19 +16,11 @@ from playbooks.analyze import analyze
 from playbooks.compare import compare, parse_limit
 from tests.support import kineto
 from tests.support.sessions import FIXTURES, invoke
-from tests.support.timed_sessions import MS, host_with, load, steps, stored, traced, unmarked
+from tests.support.timed_sessions import MS, host_with, load, steps, stored, traced, unmarked, using
 
 
 def by_name(rows, *keys):
     return {row["name"]: tuple(row[key] for key in keys) for row in rows}
-
-
-def using(*milliseconds, **usage):
-    def fill(tables):
-        steps(*milliseconds)(tables)
-        tables.add("usage", **usage)
-
-    return fill
 
 
 def timed(**figures):

@@ -10,14 +10,14 @@ import pytest
 from gpulab.errors import GpulabError
 from gpulab.report import sweep_page as report
 from gpulab.report.wording import label
-from gpulab.session.manifest import Manifest, Workload
+from gpulab.session.manifest import Manifest
 from playbooks import flags, sweep
 from tests.support.forking import workload_python
 from tests.support.modelled_gpu import store_modelled
 from tests.support.projects import files_of_a_pass, install, workload_of, write
 from tests.support.sessions import invoke, result_of
 from tests.support.sshd import free_port
-from tests.support.timed_sessions import host_with
+from tests.support.timed_sessions import host_with, steps, stored
 
 
 def run(*vary, model="flan-t5", settings=(), repeats="1", host="local", **more):
@@ -33,7 +33,7 @@ def advised(*findings, capability="9.0", host=None, **workload):
     folder = Path("session")
     folder.mkdir()
     workload = workload or {"model": "flan-t5-large", "weights": "random"}
-    Manifest(workload=Workload(**workload), host=host).save(folder)
+    stored(folder, workload, manifest={"host": host, "plan": None}, baseline=steps(10))
     summary = {"devices": [{"capability": capability}], "findings": [{"id": f} for f in findings]}
     (folder / "summary.json").write_text(json.dumps(summary))
     return {"model": None, "advice": "session"}
@@ -72,7 +72,7 @@ def test_a_sweep_prints_its_best_gain_how_sure_that_is_and_whose_price_it_took(g
     report.print_sweep(grid)
 
     printed = capsys.readouterr().out
-    assert "dtype=fp32 batch=8 has 4 times the throughput of dtype=fp32 batch=1" in printed
+    assert "dtype=fp32 batch=8 is 4.00x as fast" in " ".join(printed.split())
     assert "in one run each" in printed and "confirm with --repeats 3" in printed
     assert "Google Cloud's spot price for one h100" in printed
 
@@ -234,7 +234,7 @@ def test_advice_for_a_gpu_is_not_tried_on_a_cpu(modelled_sessions):
 @pytest.mark.parametrize(
     ("workload", "settings", "naming"),
     [
-        ({"command": "python train.py"}, [], "needs a session of --model"),
+        ({"command": "python train.py"}, [], "No fix answers"),
         ({"model": "mnist", "options": {"graphs": "on"}}, ["batch=4"], "No switch answers"),
     ],
 )

@@ -136,7 +136,7 @@ def test_the_flame_graph_folds_searches_and_zooms(browse, full_page):
     for key in ["ArrowDown", "ArrowDown", "ArrowDown", "ArrowRight", "Enter"]:
         page.keyboard.press(key)
     relu = page.locator(".frames").get_by_role("button", name="relu")
-    assert relu.bounding_box()["width"] == page.locator(".frames").bounding_box()["width"]
+    assert relu.bounding_box()["width"] == page.locator("#flame .frames").bounding_box()["width"]
     assert not [frame for frame in frames(page) if "gemm" in frame]
     page.keyboard.press("Escape")
     assert "gemm, 3 ms, 75% of all" in frames(page)
@@ -204,7 +204,7 @@ def test_a_comparison_draws_the_difference_and_names_stay_text(tmp_path, browse,
     print_comparison(result)
 
     printed = capsys.readouterr().out
-    assert "Slower: step time 10 ms -> 30 ms, 3.00x" in printed
+    assert "Slower: step time 10 ms -> 30 ms, 0.33x as fast" in printed
     assert "[bold]" in printed and "\x1b" not in printed
     page = browse(Path(result["page"]).read_text())
     assert page.locator(".frames button", has_text="forward").count() == 1

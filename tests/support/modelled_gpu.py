@@ -8,7 +8,7 @@ import pytest
 
 from gpulab.errors import GpulabError
 from gpulab.remote.runner.control import LOG
-from tests.support.timed_sessions import MS, host_with, steps, stored
+from tests.support.timed_sessions import MS, host_with, stored, using
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -69,7 +69,8 @@ def store_modelled(workload, plan, out):
     (baseline / "result.json").write_text(json.dumps(result))
     gpu = {"local": None, "own": "NVIDIA H100 NVL"}.get(plan.host, H100)
     details = result["details"] | {"gpu": gpu}
-    times = steps(*(timed["duration_ns"] / MS for timed in result["ranges"][1:]))
+    milliseconds = (timed["duration_ns"] / MS for timed in result["ranges"][1:])
+    times = using(*milliseconds, cpu_share=0.0, peak_memory_bytes=result["peak_memory_bytes"])
     described = workload.model_dump() | {"details": details}
     facts = {"plan": plan, "slice": plan.device, "host": gpu and host_with(gpu)}
     stored(Path(out), described, manifest=facts, baseline=times)

@@ -42,6 +42,16 @@ def steps(*milliseconds, ranks=1):
     return fill
 
 
+def using(*milliseconds, **usage):
+    """Steps, with the `cpu_share` or `peak_memory_bytes` of their process."""
+
+    def fill(tables):
+        steps(*milliseconds)(tables)
+        tables.add("usage", **usage)
+
+    return fill
+
+
 def traced(count, launches):
     """`count` steps, each with these launches: (file, line, kernel, ms, and perhaps a grid)."""
 

@@ -103,7 +103,7 @@ def test_its_measure_is_in_the_summary(summary):
 
 
 def test_its_finding_needs_no_kernels_and_saves_bytes(summary):
-    (finding,) = summary["findings"]
+    (finding,) = (each for each in summary["findings"] if "most_saved_bytes" in each)
 
     assert (finding["id"], finding["source"]["line"]) == ("heap-grows", LEAKING_LINE)
     assert (finding["most_saved_bytes"], finding["most_saved_ns"]) == (LEAKED, 0)
@@ -124,7 +124,7 @@ def test_pprof_reads_its_export(invoke, summary):
 
     shown = subprocess.check_output([pprof, "-top", "-lines", files["heap-pprof"]], text=True)
 
-    assert files.keys() == {"pprof", "heap-pprof"}
+    assert files.keys() == {"pprof", "heap-pprof", "memory-pprof"}
     assert "Type: heap" in shown
     assert re.search(rf"^ *3\.8\dMB .*leaks\.py:{LEAKING_LINE}$", shown, re.MULTILINE), shown
 

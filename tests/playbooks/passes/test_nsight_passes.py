@@ -89,12 +89,13 @@ class TestADefaultSession:
     def test_it_runs_four_passes_without_a_problem(self, default):
         summary = default.summary
         problems = {name: outcome["problem"] for name, outcome in summary["passes"].items()}
+        assert "no steps of a PyTorch program" in problems.pop("torch")
         assert problems == dict.fromkeys(["baseline", "trace", "nsys", "ncu"])
         assert (summary["steps"]["count"], summary["steps"]["kernels"]) == (5, 4)
         assert summary["warnings"] == []
 
     def test_it_says_how_often_the_workload_will_run(self, default):
-        assert "will run up to 5 times" in default.told
+        assert "will run up to 6 times" in default.told
 
     def test_a_first_report_is_ready_before_nsight_runs(self, default):
         told = default.told

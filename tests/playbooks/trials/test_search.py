@@ -70,6 +70,7 @@ def searched(monkeypatch):
         (0.5, "wrong", "It differs."),
         (0.5, "idle", "It found nothing to change."),
         (0.5, "unseen", "The profile shows no sign that it took effect."),
+        (2.0, None, "It is slower."),
         (1.0, None, "It is not clearly faster."),
         (0.99, None, "It is not clearly faster."),
     ],
