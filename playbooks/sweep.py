@@ -175,7 +175,7 @@ def _try_fixes(sweep: Sweep, session: Session) -> None:
         sweep.measure([Variant({}), *(Variant({FIX: n}, ids) for n, ids in answered.items())])
         together: list[str] = []
         for row in sweep.result["rows"]:
-            if row["verdict"] == "faster" and row["outputs"] != "differ":
+            if advice.seems_to_help(row):
                 together = fixes.with_fix(together, row["changes"][FIX])
         if len(together) > 1:
             sweep.measure([Variant({FIX: "+".join(together)})])

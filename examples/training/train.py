@@ -1,4 +1,4 @@
-"""A small classifier whose training has common faults. docs/training.md mends them."""
+"""A small classifier whose training has common faults. docs/slow-training.md mends them."""
 
 import torch
 from torch import nn
@@ -28,10 +28,11 @@ class Classifier(nn.Module):
         return self.head(self.encode(self.embed(tokens)).mean(1))
 
 
-model = Classifier().cuda()
+device, batch = ("cuda", 64) if torch.cuda.is_available() else ("cpu", 1)
+model = Classifier().to(device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-for step, (tokens, labels) in enumerate(DataLoader(Sentences(), batch_size=64, shuffle=True)):
-    loss = nn.functional.cross_entropy(model(tokens.cuda()), labels.cuda())
+for step, (tokens, labels) in enumerate(DataLoader(Sentences(), batch, shuffle=True)):
+    loss = nn.functional.cross_entropy(model(tokens.to(device)), labels.to(device))
     optimizer.zero_grad()
     loss.backward()
     norm = sum(p.grad.norm().item() ** 2 for p in model.parameters()) ** 0.5

@@ -24,6 +24,10 @@ BASES = {
     "kernel-time": "kernel time alone",
     "windows": "a fixed length of time",
 }
+OTHER_CALLS = (
+    "The model is called another number of times in a step. The verdict is on the step time. If "
+    "those calls are on new samples, profile both with --samples-per-step."
+)
 CAVEATS = {
     "whole-process": "No steps are marked, so start-up counts too, and so does a cold cache.",
     "span": "No steps are marked: this holds only if both traces cover the same work.",
@@ -57,7 +61,9 @@ def judge(
     notes = [CAVEATS[before.basis]] if before.basis in CAVEATS else []
     if not is_untraced(before.timed_by):
         notes.append("These times were taken under a profiler, which slows code unevenly.")
-    if _batches_differ(before, after):
+    if _batches_differ(before, after) and before.each_call and before.each_call == after.each_call:
+        notes.append(OTHER_CALLS)
+    elif _batches_differ(before, after):
         notes.append(
             f"A step did {before.items_per_step:,.0f} {before.item}s before and "
             f"{after.items_per_step:,.0f} after, so the verdict is on the time per {before.item}."

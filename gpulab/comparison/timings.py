@@ -7,7 +7,7 @@ from statistics import fmean
 from gpulab.analysis.blind_spots import recorded_ns
 from gpulab.analysis.steps import STEP_TIMES, step_figures
 from gpulab.comparison.statistics import Process, typical
-from gpulab.session.batches import batch_of
+from gpulab.session.batches import FROM_INPUTS, batch_of
 from gpulab.session.roles import Role, is_untraced, kind_name, source_of
 from gpulab.session.session import Session
 from gpulab.session.step_clocks import baseline_ends_early
@@ -38,6 +38,7 @@ class Timings:
     figures: dict[str, list[Process]]  # nanoseconds; the most telling figure comes first
     items_per_step: float | None = None
     item: str = "item"
+    each_call: int | None = None  # if the items were counted in the calls of a model
     load: str | None = None
     unsteady: float = 0  # the share of these times that a busier host would have stretched
     peak_memory_bytes: int | None = None
@@ -86,6 +87,7 @@ def timings(session: Session, profiler: str | None = None) -> Timings:
         timed,
         load=session.manifest.workload.load,
         items_per_step=items,
+        each_call=batch.each_call if batch and batch.read_from == FROM_INPUTS else None,
         item=session.manifest.workload.details.get("item", item),
         unsteady=_unsteady_share(session, timed, usage["cpu_share"]),
         peak_memory_bytes=usage["peak"],

@@ -112,6 +112,9 @@ class Process:
         for thread, indices in sorted(places.items()):
             order = indices[everything.only(indices).order()]
             spans = everything.only(order)
+            if thread in logs and len(order) and spans.start[-1] < (end := logs[thread].extent[1]):
+                # The recording was stopped inside these, which would get the time of saving it.
+                spans.duration[:] = np.minimum(spans.duration, end - spans.start)
             self._write_spans(thread, spans)
             kept = self._stackable(spans)
             nests[thread] = nest = Nest(spans.only(kept), labels, frames, logs.get(thread))

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from gpulab.analysis import flame
-from gpulab.analysis.measures import measures_of
+from gpulab.analysis.measures import CPU_TIME, measures_of
 from gpulab.analysis.sources import place
 from gpulab.analysis.stacks import Frame
 from gpulab.analysis.summary import current_summary
@@ -28,7 +28,9 @@ class Box(NamedTuple):
 
 
 def render(session: Session) -> str:
-    summary, measure = current_summary(session), next(iter(measures_of(session)), None)
+    summary, measures = current_summary(session), measures_of(session)
+    is_sampled_cpu = summary["kind"] == "cpu" and CPU_TIME in measures
+    measure = CPU_TIME if is_sampled_cpu else next(iter(measures), None)
     return render_part(
         "inline.html",
         summary=summary,

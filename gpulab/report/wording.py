@@ -126,7 +126,7 @@ def figures(summary: Summary) -> list[Figure]:
         cost = "less throughput" if summary["load"] else format_time(steps["profiled_time_ns"] or 0)
         note = f"{cost} under {source_of(tracing['pass']).tool}"
         note += "; below 1 is the host's noise" if round(tracing["slowdown"], 2) < 1 else ""
-        shown.append(Figure("Tracing cost", f"{tracing['slowdown']:.2f}x", note))
+        shown.append(Figure("Overhead", f"{tracing['slowdown']:.2f}x", note))
     if counters and counters["coverage"] is not None:
         note = f"of kernel time; launches measured: {counters['launches']:,}"
         shown.append(Figure("Counters cover", format_share(counters["coverage"]), note))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from gpulab.session.database import Database
 
+FROM_INPUTS = "the model's inputs"  # as the probe says it
 COUNTED = """
 SELECT sum(samples) AS samples, sum(tokens) AS tokens, max(each_call) AS each_call,
        min(read_from) AS read_from

@@ -10,6 +10,7 @@ from playbooks.trials.variants import Changes
 
 MOST_WORKERS = 8
 BATCH_GROWTH = 8
+PROMISING = 1.15
 
 
 def trials(session: Session, fixed: Mapping[str, str]) -> dict[tuple[str, str], list[str]]:
@@ -30,10 +31,16 @@ def trials(session: Session, fixed: Mapping[str, str]) -> dict[tuple[str, str], 
     return found
 
 
+def seems_to_help(row: Row) -> bool:
+    """Say whether a change is worth trying with others. One run seldom makes a gain certain."""
+    is_promising = row["verdict"] == "unclear" and (row["gain"] or 0) > PROMISING
+    return (row["verdict"] == "faster" or is_promising) and row["outputs"] != "differ"
+
+
 def together(model: str, options: Mapping[str, str], rows: Sequence[Row]) -> Changes:
     """Combine the best value of each switch that helped by itself, as far as they do not clash."""
     changes: Changes = {}
-    helped = [row for row in rows if row["verdict"] == "faster" and row["outputs"] != "differ"]
+    helped = filter(seems_to_help, rows)
     for row in sorted(helped, key=lambda row: -row["gain"]):
         joined = row["changes"] | changes
         if not builtin.clash(model, {**options, **joined}):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,14 @@ def test_a_larger_batch_is_judged_by_the_time_for_each_item(tmp_path):
     assert (result["verdict"], result["ratio"]) == ("faster", pytest.approx(0.25))
     assert result["figures"][-1]["label"] == "step time"
     assert result["figures"][-1]["ratio"] == pytest.approx(2)
+
+
+@pytest.mark.parametrize(("each_call", "state"), [(8, "failed"), (16, "passed")])
+def test_calling_the_model_twice_does_not_pass_for_a_larger_batch(each_call, state):
+    before = replace(of_steps([[10.0]] * 5), items_per_step=8, each_call=8)
+    after = replace(of_steps([[15.0]] * 5), items_per_step=16, each_call=each_call)
+
+    assert gate(judge(before, after, interleaved=True), 0.05) == state
 
 
 def test_a_load_of_fixed_time_is_judged_by_its_throughput(tmp_path):

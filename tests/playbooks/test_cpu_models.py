@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from gpulab import open_session
 from tests.support.forking import workload_python
 from tests.support.sessions import invoke
 
@@ -83,6 +84,10 @@ def test_the_peak_is_split_by_category_and_line_and_a_full_buffer_is_no_leak(pro
     tree = {row["name"]: row for row in summary["operators"]["by_module"]}
     assert tree["layers.*.0"]["instances"] == 3 and tree["layers.*.0"]["backward_ns"] > 0
     assert "memory-leak" not in [finding["id"] for finding in summary["findings"]]
+    ends = "SELECT max(start_ns + duration_ns) AS ns FROM ranges WHERE name LIKE ?"
+    session = open_session(summary["session"])
+    (update,), (step,) = (session.query(ends, name) for name in ("Optimizer.step%", "auto step"))
+    assert update["ns"] - step["ns"] < 50e6, "the last update has the time of saving the trace"
 
 
 def test_a_leak_is_named_at_its_line(profiled):
@@ -154,6 +159,20 @@ def test_a_failure_that_is_caught_is_no_finding_and_a_loader_gives_the_tokens(pr
 
     assert not summary["memory"]["has_run_out"]
     assert [summary["throughput"][f"{unit}_per_step"] for unit in ("samples", "tokens")] == [8, 128]
+
+
+def test_accumulated_batches_count_as_samples_and_a_call_for_a_metric_does_not(profiled):
+    summary = profiled(
+        """
+        while True:
+            model(torch.ones(8, 256)).sum().backward()
+            train(8)
+            accuracy = model(torch.ones(8, 256)).mean()
+        """,
+        passes="baseline",
+    )
+
+    assert summary["throughput"]["samples_per_step"] == 16
 
 
 def test_a_program_with_a_profiler_of_its_own_is_told_where_that_starts(profiled):

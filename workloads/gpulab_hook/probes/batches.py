@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from gpulab_hook.call_stacks import outwards
-from gpulab_hook.patching import hide_from_compiler
+from gpulab_hook.patching import harmless, hide_from_compiler
 from gpulab_hook.probes import BaseProbe, Results
 
 USUAL_KEYS = ("input_ids", "pixel_values", "input_features", "inputs_embeds")
@@ -24,6 +24,7 @@ class Probe(BaseProbe):
         self._loaded: list[Counter[str]] = [Counter()]  # by step
         self._inputs: dict[int, list[Counter[str]]] = {}  # by outermost module, in one step
         self._generations, self._has_generated = 0, False
+        self._call: Counter[str] = Counter()  # the one under way
         if torch := sys.modules.get("torch"):
             self._module_call = torch.nn.Module._wrapped_call_impl.__code__
             loading = torch.utils.data.dataloader._BaseDataLoaderIter
@@ -58,9 +59,11 @@ class Probe(BaseProbe):
             sequences = calls[-1]["samples"]
             counts = +Counter(tokens=sequences * len(calls), samples=sequences * self._generations)
         else:  # a model that is called more often than the others sees the same samples again
-            calls = min(self._inputs.values(), key=len)
+            trained = ([call for call in each if call["trains"]] for each in self._inputs.values())
+            calls = min([*filter(None, trained)] or self._inputs.values(), key=len)
             counts = sum(calls, Counter[str]())
         counts["each_call"] = calls[-1]["samples"]
+        del counts["trains"]
         return {"batch": {"read_from": "the model's inputs", **counts}}
 
     def _counting(self, next_batch: Any) -> Any:
@@ -92,16 +95,27 @@ class Probe(BaseProbe):
             has_weights = any(True for _ in given["self"].parameters())
             if has_weights and (counts := _count([given["args"], given["kwargs"]])):
                 self._inputs.setdefault(id(given["self"]), []).append(counts)
+                self._call = counts
         else:
             return None
         frame.f_trace_lines = False
         return self._on_event
 
-    def _on_event(self, frame: FrameType, event: str, _argument: Any) -> None:
+    def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
         if event == "return" and frame.f_code is self._module_call:
-            self._is_in_module = False
+            call, self._call, self._is_in_module = self._call, Counter(), False
+            _note_gradient(result, call)
         elif event == "return":
             self._is_generating = False
+
+
+@harmless
+def _note_gradient(outputs: Any, call: Counter[str]) -> None:
+    """Mark a call once its outputs get a gradient. One that only computes a metric never does."""
+    torch = sys.modules["torch"]
+    for output in torch.utils._pytree.tree_flatten(outputs)[0][:16]:
+        if torch.is_tensor(output) and output.grad_fn:
+            output.grad_fn.register_prehook(lambda _: call.update(trains=1))
 
 
 def _count(batch: Any) -> Counter[str]:
@@ -120,4 +134,4 @@ def _count(batch: Any) -> Counter[str]:
     return next(filter(None, map(_count, parts)), Counter())
 
 
-hide_from_compiler(Probe._on_call, Probe._on_event, _count)
+hide_from_compiler(Probe._on_call, Probe._on_event, _count, _note_gradient)

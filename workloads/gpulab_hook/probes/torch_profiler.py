@@ -54,6 +54,7 @@ class Probe(BaseProbe):
         if self._is_saved:
             self._later.append(live_tensors.in_use())
         elif self._measured == SETTINGS.get("steps"):
+            self._lines.stop()
             synchronize()
             harmless(self._save)()
 
