@@ -98,20 +98,24 @@ class StartUp:
     def __init__(self) -> None:
         self._pid, self._stacks = os.getpid(), list[tuple[Any, Stack]]()
         self._lines = LineLog(MOST_START_UP_LINES, on_full=self.stop)
-        self._profiler: Any = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
-        self._profiler.__enter__()
+        profiler = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
+        profiler._prepare_trace()
+        # It must record no ranges. One that is still open when the next profiler starts, as the
+        # optimizer's is, would write its end into this one's freed memory.
+        unused = {torch._C._profiler.RecordScope.LITE_INTERPRETER}
+        torch.autograd._enable_profiler(profiler.config(), profiler.kineto_activities, unused)
+        self._is_running = True
         self._lines.start()
         atexit.register(self.stop)
 
     @harmless
     def stop(self) -> None:
         self._lines.stop()
-        profiler, self._profiler = self._profiler, None
-        if not profiler or os.getpid() != self._pid:
+        was_running, self._is_running = self._is_running, False
+        if not was_running or os.getpid() != self._pid:
             return
-        profiler.__exit__(None, None, None)
         times: dict[int, int] = {}
-        events = list(profiler.kineto_results.experimental_event_tree())
+        events = list(torch.autograd._disable_profiler().experimental_event_tree())
         for event in events:
             events += event.children
             if event.name == "[memory]" and (block := event.extra_fields).alloc_size > 0:
