@@ -11,7 +11,7 @@ plugins:
 options:
   # A preemption or the run limit stops the VM behind Pulumi's back.
   refresh: always
-# Every setting is optional. docs/labs.md and docs/gke.md describe them; gpulab/lab checks them,
+# Every setting is optional. docs/reference/labs.md and docs/reference/gke.md describe them; gpulab/lab checks them,
 # and reads spellings such as "False" and 200GB. A `type` here would refuse them, even in destroy.
 config:
   gpu:

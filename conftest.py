@@ -13,7 +13,7 @@ from gpulab.common import cache
 from tests import programs
 from tests.support import native
 
-# These need a real GPU; docs/verification.md says how to run them.
+# These need a real GPU; CONTRIBUTING.md says how to run them.
 collect_ignore = ["tests/gpu"]
 pytest_plugins = [
     "tests.support.browser",

@@ -1,12 +1,14 @@
 """Rewrites the lists in docs/reference from the code: .venv/bin/python docs/generate.py
 
 A list stands between the comments `<!-- generated: NAME -->` and `<!-- end -->`.
+With --check, it fails where it would have written.
 """
 
 import ast
 import inspect
 import itertools
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -117,4 +119,7 @@ def filled(page: str) -> str:
 
 if __name__ == "__main__":
     for path in Path(__file__).parent.glob("reference/*.md"):
-        path.write_text(filled(path.read_text("utf-8")), "utf-8")
+        if (new := filled(old := path.read_text("utf-8"))) != old and "--check" in sys.argv:
+            sys.exit(f"{path} is out of date. Run docs/generate.py.")
+        if new != old:
+            path.write_text(new, "utf-8")

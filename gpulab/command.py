@@ -17,7 +17,7 @@ from gpulab.project import is_installed, project_root
 from gpulab.task_help import about, list_by_job, usage
 
 USEFUL_CORE_FLAGS = {
-    "config": "A file of usual flags, read before ./invoke.yaml and ~/.invoke.yaml.",
+    "config": "A file of default flags, read before ./invoke.yaml and ~/.invoke.yaml.",
     "help": "Show this, or a task's flags and an example.",
     "print-completion-script": "Print tab completion for bash, zsh or fish.",
     "version": "Show the version.",

@@ -1,4 +1,4 @@
-"""The causes and phases that a step's time is shared among. docs/budget.md describes them."""
+"""The causes and phases that a step's time is shared among. See docs/reference/budget.md."""
 
 from typing import NamedTuple
 

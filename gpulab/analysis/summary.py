@@ -4,10 +4,10 @@ import textwrap
 from typing import cast
 
 from gpulab.analysis import findings, hotspots
+from gpulab.analysis import model_figures as model
 from gpulab.analysis.counters import counter_figures
 from gpulab.analysis.findings.case import Case, Hardware
 from gpulab.analysis.measures import GPU_TIME, MEASURES
-from gpulab.analysis.model import figures as model
 from gpulab.analysis.steps import load_figures, overfills_step, slowdown, step_figures
 from gpulab.analysis.trace_warnings import trace_warnings
 from gpulab.session.launches import KINDS

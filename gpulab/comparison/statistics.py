@@ -1,4 +1,4 @@
-"""Ratios of times, with intervals. docs/compare.md gives the reasoning and the measured rates.
+"""Ratios of times, with intervals. docs/reference/compare.md gives the reasoning.
 
 The unit of evidence is the process. Its steps, and the ranks of one run, share whatever made
 that process fast or slow, so they give one figure. All arithmetic is on logarithms, where a

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from gpulab.errors import GpulabError, suggest
 from gpulab.invalid_values import explain
 
-EXAMPLE = "A mig-parted file has `version: v1` and `mig-configs:`; docs/mig.md shows one."
+EXAMPLE = "A mig-parted file has `version: v1` and `mig-configs:`; docs/reference/mig.md shows one."
 
 
 def _unquoted(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Throughput and latency, from what a load generator prints. docs/servers.md lists the forms."""
+"""Throughput and latency, from what a load generator prints. See docs/reference/servers.md."""
 
 import re
 

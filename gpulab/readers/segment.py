@@ -1,4 +1,4 @@
-"""The bytes of one of our trace files, as docs/trace-format.md defines them."""
+"""The bytes of one of our trace files, as docs/reference/trace-format.md defines them."""
 
 import struct
 import zlib

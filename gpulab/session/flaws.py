@@ -1,4 +1,4 @@
-"""What must hold in any trace, and what in this one does not. docs/analyze.md lists the checks.
+"""What must hold in any trace, and what in this one does not. See docs/reference/analyze.md.
 
 The stored tables keep everything. What fails is left out of `measured`, and so of every figure.
 """

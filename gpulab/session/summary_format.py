@@ -1,4 +1,4 @@
-"""The keys of summary.json. docs/sessions.md says what each one means."""
+"""The keys of summary.json. docs/reference/sessions.md says what each one means."""
 
 from typing import Literal, NotRequired, TypedDict
 

@@ -1,4 +1,4 @@
-"""The tables that every reader fills and all analysis reads. docs/sessions.md describes them."""
+"""The tables that every reader fills and all analysis reads. See docs/reference/tables.md."""
 
 from pathlib import Path
 from types import TracebackType

@@ -1,4 +1,5 @@
-// The trace file format, as docs/trace-format.md defines it. gpulab/readers/segment.py reads it.
+// The trace file format, as docs/reference/trace-format.md defines it. gpulab/readers/segment.py
+// reads it.
 #pragma once
 
 #include <array>

@@ -12,7 +12,8 @@
 namespace gpulab {
 namespace {
 
-// With activity.cpp's budget these keep the tracer under 64 MB; docs/tracer.md has the sum.
+// With activity.cpp's budget these keep the tracer under 64 MB; docs/reference/tracer.md has the
+// sum.
 constexpr size_t kMaxBatchBytes = 4 << 20;
 constexpr size_t kMaxIds = 100'000;
 constexpr size_t kMaxTextBytes = 16 << 10;

@@ -9,8 +9,9 @@
 namespace gpulab {
 
 struct ThreadState {
-  const char* name;  // as docs/trace-format.md lists them; empty if the kernel does not tell
-  uintptr_t futex;   // that it waits on
+  const char*
+      name;  // as docs/reference/trace-format.md lists them; empty if the kernel does not tell
+  uintptr_t futex;  // that it waits on
 };
 
 class OsThread {

@@ -1,4 +1,4 @@
-// The tracer's environment variables, validated in one place. See docs/tracer.md.
+// The tracer's environment variables, validated in one place. See docs/reference/tracer.md.
 #pragma once
 
 #include <chrono>

@@ -16,7 +16,7 @@ from playbooks.passes.kind import Context, PassKind, workload_run
 MOST_STEPS, MOST_KERNELS = 3, 25_000
 MOST_LATER_STEPS, LONGEST_WAIT_NS = 300, 3e9
 NO_STEPS_IN_A_SERVER = "torch.profiler follows steps, and a server has none"
-NO_STEPS = """It covers the steps of a PyTorch program: docs/steps.md says how they are found.
+NO_STEPS = """It covers the steps of a PyTorch program. See docs/reference/steps.md.
 A program that ends within its warm-up needs a smaller --warmup."""
 
 

@@ -46,7 +46,7 @@ class Version:
     def add(self, session: Session) -> Timings:
         timed = timings(session)
         if timed.basis != "step":
-            raise GpulabError("No steps were found.", "Mark them, as docs/steps.md says.")
+            raise GpulabError("No steps were found.", "Mark them, as docs/reference/steps.md says.")
         wall_ns = session.manifest.passes[timed.timed_by].wall_ns or 0
         if not self.runs:
             steps = timed.figures[STEP][0]

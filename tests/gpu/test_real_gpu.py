@@ -1,4 +1,4 @@
-"""The product on a real GPU. docs/verification.md says how to run this.
+"""The product on a real GPU. CONTRIBUTING.md says how to run this.
 
 It needs nvcc, and an interpreter with torch, transformers, JAX and CuPy: GPULAB_TEST_PYTHON.
 """

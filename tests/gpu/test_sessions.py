@@ -1,4 +1,4 @@
-"""Whole sessions on a real GPU, Nsight included. docs/verification.md says how to run this."""
+"""Whole sessions on a real GPU, Nsight included. CONTRIBUTING.md says how to run this."""
 
 import os
 import subprocess

@@ -1,7 +1,9 @@
-"""The README and docs/: their links lead somewhere, and their commands parse."""
+"""The README and docs/: links lead somewhere, commands parse, and generated lists are current."""
 
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 from invoke import Collection
@@ -11,8 +13,12 @@ from markdown_it import MarkdownIt
 import tasks
 from gpulab.command import _for_invoke
 from gpulab.project import project_root
+from gpulab.session.table_notes import NOTES
+from gpulab.session.tables import COLUMNS
+from gpulab.task_help import JOBS
+from tests.support.sessions import invoke
 
-PAGES = [*project_root().glob("*.md"), *sorted(project_root().glob("docs/*.md"))]
+PAGES = [*project_root().glob("*.md"), *sorted(project_root().glob("docs/**/*.md"))]
 MARKDOWN = MarkdownIt().enable("table")
 CALL = re.compile(r"(?:^|[ (])(invoke|gpulab|\./run) (?=[a-z])")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -72,3 +78,18 @@ def test_commands_parse():
     for words in found:
         assert len(Parser([contexts[words[0]]]).parse_argv(words)) == 1, words
     assert ["init", "--folder", "lab"] in found and ["env"] in found
+
+
+def test_the_generated_lists_are_current_and_whole():
+    argv = [sys.executable, project_root() / "docs/generate.py", "--check"]
+    done = subprocess.run(argv, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    assert NOTES.keys() == COLUMNS.keys()
+
+
+def test_the_list_of_tasks_has_each_under_its_job_and_begins_with_profile():
+    listed = re.findall(r"^  (\S+)", invoke("--list").stdout, re.MULTILINE)
+
+    assert listed == [name for names in JOBS.values() for name in names]
+    assert listed[0] == "profile"

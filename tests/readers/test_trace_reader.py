@@ -30,7 +30,7 @@ def chunk(table, payload):
 
 
 def varints(*numbers):
-    """Written from docs/trace-format.md, apart from the tracer's encoder."""
+    """Written from docs/reference/trace-format.md, apart from the tracer's encoder."""
     out = bytearray()
     for number in numbers:
         rest = number * 2 if number >= 0 else -number * 2 - 1

@@ -67,7 +67,7 @@ def _mask(path: Path, secrets: list[bytes]) -> None:
 
 
 def _renew_checksums(trace: Path) -> None:
-    """Recompute the checksum of each chunk, as docs/trace-format.md describes them."""
+    """Recompute the checksum of each chunk, as docs/reference/trace-format.md describes them."""
     with trace.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
         start = TRACE_HEADER_BYTES
         while start + 8 <= len(data):

@@ -33,7 +33,7 @@ CANARY = "GPULAB_CANARY"
 RESERVE, RESERVE_BYTES = ".reserve", 64 << 10  # room for the last status, should the disk fill
 DROPPED = (
     "{} was read and then deleted, since it could not be kept free of secrets. "
-    "docs/passes.md says what that takes."
+    "docs/reference/passes.md says what that takes."
 )
 
 
