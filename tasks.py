@@ -36,7 +36,7 @@ class WorkloadFlags:
     weights: str | None = flag("pretrained (the default), or random, which needs no download.")
     set: Sequence[str] = flag(SET, ())
     steps: str | None = flag("How many to measure, or all. Default: 10 of --model, else 20.")
-    warmup: str | None = flag("How many steps to skip. Default: 2 of --model, 3 found, 1 marked.")
+    warmup: str | None = flag("Steps to skip. Default: 3, or 1 if marked, or 2 for --model.")
     fix: Sequence[str] = flag("A fix that `tune` knows, such as bf16, to apply from outside.", ())
     samples_per_step: str | None = flag("Over all ranks. Default: read from the batches.")
     tokens_per_step: str | None = flag("Over all ranks. Default: read from the batches.")
@@ -525,7 +525,7 @@ def capture(
     set=SET,
     steps="How many steps --model trains for. Default: 1000.",
     nodes="How many nodes, each with --gpus. Default: 1.",
-    name="The job's name. An earlier job's goes on following it, or resumes from its checkpoint.",
+    name="The job's name. Reuse one to follow that job again, or to resume from its checkpoint.",
     timeout="The job's deadline. Default: the lab's run limit, else 4h.",
     env="NAME=VALUE for the job.",
     secret="A variable of this shell to forward in a Secret.",

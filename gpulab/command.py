@@ -57,6 +57,8 @@ def _hand_over_to_a_copy(words: list[str]) -> None:
         return
     if project_copies.is_adopted(copy):
         os.execv(sys.executable, [sys.executable, str(copy / "run"), *words])
+    if (copy / "tests").is_dir() and not any(copy.glob("Pulumi.*.yaml")):
+        return  # a clone, which has no lab to overlook
     print(
         f"Warning: {copy} has its own tasks and stacks, which this does not use. "
         "Use its ./run, or adopt it with `gpulab init` there.",

@@ -121,13 +121,18 @@ def record(places: Sequence[Traced], seconds: int, folder: Path) -> None:
     def answers(place: Traced) -> list[TraceFile]:
         return [file for file in place.files() if file.is_requested and file not in earlier]
 
-    expires = f"The tracer is back in its usual windows within {seconds + ANSWER_SECONDS} s."
+    expires = f"The tracer stops this capture by itself within {seconds + ANSWER_SECONDS} s."
     try:
         with if_interrupted(lambda: expires), stage(f"Tracing for {seconds} s"):
             for place in scheduled:
                 place.request(seconds + ANSWER_SECONDS)
-            if silent := _await(scheduled, lambda place: bool(answers(place))):
-                raise silent[0].explain_silence("no longer uses CUDA", "Try again while it does.")
+            silent = _await(scheduled, lambda place: bool(answers(place)))
+            for place in silent:
+                error = place.explain_silence("no longer uses CUDA", "Try again while it does.")
+                # A shared folder also knows the machines of earlier runs.
+                if silent == scheduled or isinstance(place, TracedPod):
+                    raise error
+                warn(f"{error.cause} That machine is left out.")
             for place in scheduled:
                 place.request(seconds)
             time.sleep(seconds)

@@ -15,6 +15,8 @@ from gpulab.remote.workspace import trace_folders
 from playbooks.targets import prepare
 from playbooks.targets.connect import connect
 
+# Unlike dash, bash becomes the command's last program, which then gets any signal.
+IN_BASH = 'exec "$(command -v bash || echo sh)" -c "$0"'
 MAX_DISK = "2GB"  # for all ranks together
 
 
@@ -35,7 +37,7 @@ def launch(command: str | None, name: str, host: str) -> None:
         if not command:
             print(shlex.join(["export", *settings]))
             return
-        argv = ["env", *settings, "sh", "-c", command]
+        argv = ["env", *settings, "sh", "-c", IN_BASH, command]
         if isinstance(reached, SshHost):
             sys.exit(reached.shell(shlex.join(argv)))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and so would the program

@@ -1,5 +1,6 @@
 """Where the mean step goes, by cause and by phase. Each cut adds up to the untraced step."""
 
+import copy
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -9,7 +10,7 @@ import numpy as np
 
 from gpulab.analysis import causes
 from gpulab.analysis.causes import Charge
-from gpulab.analysis.cpu_activity import CpuActivity
+from gpulab.analysis.cpu_activity import LOGGED, CpuActivity
 from gpulab.analysis.idle import Accounts, account_for_gpu
 from gpulab.analysis.sources import Sources
 from gpulab.analysis.steps import overfills_step, step_count
@@ -56,6 +57,7 @@ class Budget:
         elif steps["basis"] == "step" and not session.has_rows("measured_totals"):
             found = account_for_cpu(session, self.sources, self.schema)
             self.accounts, self.step_count, traced_ns = found
+        self._discount_logging(traced_ns)
         self.scales = self._scales(traced_ns)  # from all steps' traced time to one's untraced
         charges = self.accounts.work + self.accounts.idle
         self.costs = {charge: ns * self.scales[charge.cause] for charge, ns in charges.items()}
@@ -91,6 +93,19 @@ class Budget:
         names, times = zip(*rows, strict=True)
         edges = np.r_[0, np.cumsum(times[:-1]).round(), self._steps["mean_ns"]].astype(int)
         return [(name, ns) for name, ns in zip(names, np.diff(edges).tolist(), strict=True) if ns]
+
+    def _discount_logging(self, traced_ns: float) -> None:
+        """Take what the profile has beyond the untraced step off the lines that were logged."""
+        logged = {c: ns for c, ns in self.accounts.idle.items() if c.detail == LOGGED}
+        if not (total := sum(logged.values())):
+            return
+        excess = (traced_ns - self._steps["mean_ns"]) * self.step_count
+        share = min(1, max(0, excess / total)) if is_untraced(self._steps["timed_by"]) else 1
+        self.accounts = copy.copy(self.accounts)
+        self.accounts.idle = idle = self.accounts.idle.copy()
+        for charge, ns in logged.items():
+            idle[charge] -= round(ns * share)
+            idle[Charge(causes.PROFILER)] += round(ns * share)
 
     def _scales(self, traced_ns: float) -> Mapping[str, float]:
         """Fit the traced times into the untraced step. Kernels take as long in both."""

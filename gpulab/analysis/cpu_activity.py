@@ -23,6 +23,7 @@ Choice = Callable[[Charge], Charge | None]
 STATES = ["", "running", "core", "gil", "sleep", "io", "blocked"]
 ACTIVE = ("running", "core", "gil")
 BY_STATE = {"core": causes.CORES, "sleep": causes.SLEEP, "io": causes.IO, "blocked": causes.WAITING}
+LOGGED = "logged"  # a charge's detail: quick lines of Python, which the log of lines stretches
 SHORTEST_CALL_NS = 20_000
 # A worker is sampled less often than the thread that waits for it.
 NEAR_NS = 10_000_000
@@ -72,7 +73,7 @@ class CpuActivity:
 
     def __init__(self, session: Session, sources: Sources, schema: str, process: int) -> None:
         self.meanings, self._has_gpu = Meanings(sources), bool(session.work.lanes)
-        self._sources = sources
+        self._sources, self._has_line_log = sources, schema == "torch"
         self._has_ranks = bool(session.query(f"FROM {schema}.processes WHERE rank > 0 LIMIT 1"))
         self.anomaly_mode = session.query(ANOMALY_MODE.format(schema, process))[-1:]
         self._events = session.query(EXACT.format(schema, process))
@@ -184,7 +185,9 @@ class CpuActivity:
             cause = causes.DATA
         elif not cause:
             cause = self._general_cause(meaning, state, holds_gil)
-        return Charge(cause, at, meaning.phase, detail=state)
+        return Charge(
+            cause, at, meaning.phase, detail=state or LOGGED * (holds_gil and self._has_line_log)
+        )
 
     def _general_cause(self, meaning: Meaning, state: str, holds_gil: bool) -> str:
         # A framework's own threads do its work, and its operators let go of the GIL.

@@ -31,7 +31,8 @@ def analyze_quietly(path: str, out: str | os.PathLike[str] | None) -> Session:
 
 
 def _run(task: str, flags: Mapping[str, Any], is_shown: bool) -> Session:
-    words = [word for name, value in flags.items() for word in _words(name, value)]
+    ordered = sorted(flags.items(), key=lambda flag: flag[0] == "command")  # for plainer errors
+    words = [word for name, value in ordered for word in _words(name, value)]
     argv, said = [sys.executable, "-P", "-c", START, task, "--json", *words], []
     with (
         tempfile.TemporaryFile() as stdout,
@@ -41,6 +42,8 @@ def _run(task: str, flags: Mapping[str, Any], is_shown: bool) -> Session:
             stdout=stdout,
             stderr=subprocess.PIPE,
             errors="replace",
+            env=os.environ
+            | {"NO_COLOR": "1"},  # a notebook asks for colour, and would get spinners
             start_new_session=True,  # so that an interrupt reaches it once, through us
         ) as child,
     ):

@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import duckdb
+
 from gpulab.errors import GpulabError
 from gpulab.session import result_tables, session
 from gpulab.session.folder import SUMMARY
@@ -34,7 +36,10 @@ class Session(session.Session):
         if not importlib.util.find_spec("pandas"):
             raise GpulabError("A data frame needs pandas.", "Run: pip install pandas")
         sql = f"FROM {sql}" if len(sql.split()) == 1 else sql
-        return self._interruptibly(lambda: self._database.execute(sql, parameters).df())
+        try:
+            return self._interruptibly(lambda: self._database.execute(sql, parameters).df())
+        except duckdb.Error as error:
+            raise GpulabError(str(error), "docs/reference/tables.md lists the tables.") from None
 
     def __repr__(self) -> str:
         return f"<gpulab.Session of {self.manifest.workload.label!r} in {self.folder}>"

@@ -28,7 +28,7 @@ NO_BASELINE = (
     "true times, run ten or more steps in the block, and call `step()` after each if there is no "
     "optimizer."
 )
-CUT_SHORT = "The block ran too many lines of Python, so only its beginning was profiled."
+CUT_SHORT = "The block ran so many lines that only its start was profiled. Move set-up out of it."
 
 
 class Recording:
@@ -76,7 +76,9 @@ class Recording:
     @property
     def session(self) -> Session:
         if not self._session:
-            raise GpulabError("The block has not ended well.", "Ask for its session after it.")
+            raise GpulabError(
+                "There is no session.", "One is written when the block ends without an error."
+            )
         return self._session
 
     def _repr_html_(self) -> str | None:

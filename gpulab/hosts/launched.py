@@ -45,7 +45,7 @@ class Node:
     def explain_silence(self, _guess: str, _advice: str) -> GpulabError:
         return GpulabError(
             f"{self.name} does not answer on {self.host_name}.",
-            "It may have ended. If not, look for a line `gpulab tracer:` in its output.",
+            "It may have ended, or still be loading. Else look for `gpulab tracer:` in its output.",
         )
 
 
@@ -56,15 +56,17 @@ def checked(name: str) -> str:
 
 
 def find(agent: Agent, name: str) -> list[Node]:
-    """Return the machines of the newest run that has this name."""
+    """Return each machine that has run a program of this name, with its newest run."""
     if name not in (known := agent.call(trace_folders.names)):
+        guess = [suggest(name, known)] if known else []
         start = f'Start it with: {INVOKE} launch --name {name} --command "python train.py"'
         raise GpulabError(
             f"Nothing named {name} was launched on {agent.host.name}.",
-            f"{suggest(name, known) if known else start} For Kubernetes, give KIND/NAME.",
+            "\n".join([*guess, start, "For Kubernetes, give KIND/NAME."]),
         )
     if not (files := trace_files(agent.call(trace_folders.files, name))):
-        raise GpulabError(f"{name} has not started CUDA yet.", KEEP_VARIABLES)
-    run = max(file.run for file in files)
-    machines = sorted({file.host for file in files if file.run == run})
-    return [Node(agent, name, run, machine) for machine in machines]
+        raise GpulabError(
+            f"{name} has not started CUDA yet, or has ended without it.", KEEP_VARIABLES
+        )
+    newest = {file.host: file.run for file in sorted(files, key=lambda file: file.run)}
+    return [Node(agent, name, run, machine) for machine, run in sorted(newest.items())]

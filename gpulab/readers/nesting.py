@@ -107,6 +107,7 @@ class Log(Protocol):
 
     def entries_of(self, starts: Integers, durations: Integers) -> Integers: ...
     def entries_at(self, times: Integers) -> Integers: ...
+    def is_brief_at(self, times: Integers) -> Integers: ...
     def frame_of(self, entry: int) -> int: ...
 
 
@@ -124,7 +125,7 @@ class Nest:
         self._entered: dict[int, int] = {}  # by a caller and a label, as one number
         # A span's callers are those in the log, if Python has run since the span around it began.
         self.extent = log.extent if log else np.zeros(0, np.int64)
-        self._log, self._entries = log, np.full(len(self.tree.parents), -1)
+        self.log, self._entries = log, np.full(len(self.tree.parents), -1)
         if log:
             own = np.r_[log.entries_of(spans.start, spans.duration), -1]
             self._entries = np.where(own > own[self.tree.parents], own, -1)
@@ -134,9 +135,9 @@ class Nest:
         spans = self.tree.innermost_at(times)
         self._resolve(spans[run_starts(spans)].tolist())
         stacks = self._frame_of[spans]
-        if self._log:
-            entries, places = np.unique(self._log.entries_at(times[spans < 0]), return_inverse=True)
-            stacks[spans < 0] = np.fromiter(map(self._log.frame_of, entries), np.int64)[places]
+        if self.log:
+            entries, places = np.unique(self.log.entries_at(times[spans < 0]), return_inverse=True)
+            stacks[spans < 0] = np.fromiter(map(self.log.frame_of, entries), np.int64)[places]
         return stacks
 
     def _resolve(self, spans: list[int]) -> int:
@@ -151,9 +152,9 @@ class Nest:
                 span = parents[span]
             frame = frame_of[span]
             for span in reversed(unresolved):
-                entry = self._entries[span] if self._log else -1
-                if self._log and entry >= 0 and not self._frames.is_backward[frame]:
-                    frame = self._log.frame_of(entry)
+                entry = self._entries[span] if self.log else -1
+                if self.log and entry >= 0 and not self._frames.is_backward[frame]:
+                    frame = self.log.frame_of(entry)
                 if span in causes:
                     nest, forward = causes[span]
                     frame = self._frames.backward_of(nest._resolve([forward])) or frame

@@ -9,9 +9,11 @@ import numpy as np
 
 from gpulab.readers.cuda import Integers
 from gpulab.readers.nesting import Frames
+from gpulab.session.arrays import FOREVER
 
 # The two clocks agree to within this, and no operator calls back into Python so soon.
 SETTLING_NS = 1500
+BRIEF_NS = 10_000
 
 
 class Notes(NamedTuple):
@@ -47,6 +49,16 @@ class LineLog:
 
     def entries_at(self, times: Integers) -> Integers:
         return np.asarray(np.searchsorted(self._times, times, "right").clip(1) - 1)
+
+    def is_brief_at(self, times: Integers) -> Integers:
+        """Say where the thread was on a line that is so quick that logging it took most of it.
+
+        Such a line is also quick where the thread happened to lose its core on it.
+        """
+        is_brief = np.diff(self._times, append=FOREVER) < BRIEF_NS
+        visits = np.bincount(self._stacks)
+        is_quick = np.bincount(self._stacks, is_brief) > 0.99 * visits
+        return np.asarray((is_brief | is_quick[self._stacks])[self.entries_at(times)])
 
     def frame_of(self, entry: int) -> int:
         number, unknown = int(self._stacks[entry]), []

@@ -60,7 +60,8 @@ class Sampler:
             innermost_ns = np.r_[nest.spans.duration, 0][nest.tree.innermost_at(times)]
             stacks = nest.stacks_at(times) * (innermost_ns <= self._longest_steps[thread])
             rows = {"thread": thread, "start_ns": times, "duration_ns": interval}
-            yield rows | {"stack": nullable(stacks)}
+            in_python = {"holds_gil": nest.log.is_brief_at(times)} if nest.log else {}
+            yield rows | in_python | {"stack": nullable(stacks)}
 
     def events(self) -> Iterator[Batch]:
         for thread, kind, spans in self._found:

@@ -58,6 +58,7 @@ def print_summary(summary: Summary) -> None:
         is_told = headline == f"{finding['title']}."
         if not is_told and (0 < rank < EXPLAINED or finding["id"] in OF_MEMORY):
             where = f"At {place(finding['source'])}. " if finding["source"] else ""
+            where = f"{finding['evidence']} " if finding["id"] in OF_MEMORY else where
             advice = Text(plain(where + finding["advice"]), "dim")
             console.print(Padding(advice, (0, 0, 0, 2), expand=False))
     problems = [

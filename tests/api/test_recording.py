@@ -66,3 +66,30 @@ def test_blocks_with_marked_steps_with_none_and_with_an_error(python_with_torch,
     assert once["flops"]["per_step"] == 2 * 64**3
     assert "without the profiler" in once["warnings"][0] and not marked["warnings"]
     assert not (tmp_path / "failed").exists()
+
+
+def test_quick_lines_of_python_get_their_own_time_and_not_that_of_logging_them(
+    python_with_torch, tmp_path
+):
+    script = """
+        import time, torch, gpulab
+        model = torch.nn.Linear(8, 8)
+        optimizer = torch.optim.SGD(model.parameters())
+        with gpulab.record("out"):
+            for _ in range(600_000):  # set-up, which fills the log of lines
+                pass
+            for _ in range(16):
+                for _ in range(40_000):
+                    pass
+                time.sleep(0.05)
+                optimizer.step()
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+
+    subprocess.run([python_with_torch, "script.py"], cwd=tmp_path, check=True)
+
+    summary = gpulab.open_session(tmp_path / "out").summary
+    finding = summary["findings"][0]
+    assert (finding["source"]["line"], summary["warnings"]) == (11, [])
+    assert "Vectorise" not in finding["advice"]
+    assert sum(c["ns"] for c in summary["budget"] if (c["source"] or {}).get("line") == 11) > 40e6

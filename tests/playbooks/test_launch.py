@@ -60,6 +60,19 @@ def test_every_rank_is_captured_and_the_job_runs_on(gpu, tmp_path, request, over
     assert column(open_session(tmp_path / "out"), ranks) == [0, 1]
 
 
+def test_a_signal_reaches_the_job_itself(gpu):
+    job = (
+        "import signal, sys; signal.signal(15, lambda *_: sys.exit(9)); print(flush=True); input()"
+    )
+    argv = [*INVOKE, "launch", f"--command=cd / && {shlex.join([sys.executable, '-c', job])}"]
+
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as launched:
+        launched.stdout.readline()
+        launched.terminate()
+
+        assert launched.wait() == 9
+
+
 def test_a_script_gets_the_variables_and_capture_says_what_it_waits_for(gpu):
     printed = invoke("launch", "--name=train").stdout
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -34,18 +35,11 @@ class Block:
         self.ranges: list[dict[str, object]] = []  # the profiled steps
         self.is_cut_short = False
         self._optimizer: Any = None
-        self._depth, self._is_marked = 0, False
+        self._is_marked = False
         self._steps: Steps | None = None
-        self._tensors = Tensors(follows_start_up=False)
-        self._tensors.note_first()
-        self._profiler = torch_recording.start()
-        self._hooks = [
-            optimizers.register_optimizer_step_pre_hook(self._before_update),
-            optimizers.register_optimizer_step_post_hook(self._after_update),
-        ]
-        self._lines = LineLog(MOST_LINES, on_full=self._cut_short)
-        self._lines.start(caller)
-        self._began_ns = time.time_ns()
+        self._tensors, self._caller = Tensors(follows_start_up=False), caller
+        self._hook = optimizers.register_optimizer_step_post_hook(self._after_update)
+        self._start()
 
     def mark_step(self) -> bool:
         """End a step, and ignore optimizers from now on. Say whether that came in time."""
@@ -56,30 +50,37 @@ class Block:
 
     def stop(self) -> set[tuple[str, int]]:
         """Return the user's own lines that ran."""
-        for hook in self._hooks:
-            hook.remove()
+        self._hook.remove()
         self._save()
         if self._steps:
             self._steps.time_the_last_steps()
         return {p for p in self._lines.places() if call_stacks.is_users(p[0])}
 
-    def _before_update(self, optimizer: Any, *_: Any) -> None:
-        if not is_compiling():
-            self._optimizer = self._optimizer or optimizer
-            self._depth += optimizer is self._optimizer
+    def _start(self) -> None:
+        self.is_cut_short = False
+        self._tensors.note_first()
+        self._profiler = torch_recording.start()
+        self._lines = LineLog(MOST_LINES, on_full=self._cut_short)
+        is_inside = self._caller in call_stacks.outwards()
+        self._lines.start(self._caller if is_inside else None)
+        self._began_ns = time.time_ns()
 
     def _after_update(self, optimizer: Any, *_: Any) -> None:
         """Of several optimizers the first counts, and a subclass's step once."""
-        if not is_compiling() and optimizer is self._optimizer:
-            self._depth -= 1
-            if not (self._depth or self._is_marked):
-                self._next_step()
+        if is_compiling() or self._is_marked:
+            return
+        self._optimizer, stepping = self._optimizer or optimizer, sys._getframe(1).f_code
+        depth = sum(frame.f_code is stepping for frame in call_stacks.outwards())
+        if optimizer is self._optimizer and depth == 1:
+            self._next_step()
 
     def _next_step(self) -> None:
         if self._steps:
             self._steps.end()
             self._steps.begin()
             return
+        if self.is_cut_short and not self.ranges:  # by set-up, which the steps can do without
+            self._start()
         if self._profiler:
             name = "auto warmup" if len(self.ranges) < WARMUP else "auto step"
             began_ns, self._began_ns = self._began_ns, time.time_ns()

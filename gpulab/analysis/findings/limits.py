@@ -87,7 +87,8 @@ def low_occupancy(case: Case) -> Finding | None:
     """Nsight Compute finds an occupancy under 35%, with neither compute nor memory at 60%. Fast
     matrix kernels have few warps by design, and do not meet that.
 
-    It saves: Nsight Compute's estimate. Without one, the headroom of the busier unit.
+    It saves: Nsight Compute's estimate. Without one, the unused capacity of compute or memory,
+    whichever is busier.
     """
     if not _measured(case):
         return None

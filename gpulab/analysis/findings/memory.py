@@ -12,8 +12,9 @@ LONGEST_RUN = 1_000_000  # in steps
 NOTICEABLE = 0.001  # of the peak, in each step
 FRAGMENTED_SHARE = 0.1
 RELEASE = (
-    "Keep only what you need of it: `.item()` or `.detach().cpu()` before a tensor goes into a "
-    "list or a running sum. A tensor that needs gradients keeps all that it was computed from."
+    "Keep only what you need of it: take `.item()` before a tensor goes into a list or a running "
+    "sum, or empty the list now and then. A tensor that needs gradients keeps all that it was "
+    "computed from."
 )
 BY_CATEGORY = {
     "activations": (

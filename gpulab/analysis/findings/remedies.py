@@ -84,6 +84,9 @@ def for_slow_code(case: Case, costs: Costs) -> Remedy:
     if case.is_serving:
         return Remedy(SEE_THE_SERVER)
     where = "on the GPU or in another process" if case.work.lanes else "in another process"
+    if case.budget.schema == "torch" and _share(costs, lambda charge: not charge.detail) > 0.5:
+        # That profiler cannot tell a call that computes from one that sleeps.
+        return Remedy(f"Make that line work or wait less, run it less often, or run it {where}.")
     return Remedy(f"Vectorise that code, run it only every few steps, or run it {where}.")
 
 
