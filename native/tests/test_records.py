@@ -20,7 +20,9 @@ def test_every_kind_of_work_is_recorded_with_its_launch(trace):
     """)
 
     assert run.stderr == ""
-    (kernel,) = run.session.query("SELECT * EXCLUDE (process, start_ns, correlation) FROM kernels")
+    (kernel,) = run.session.query(
+        "SELECT * EXCLUDE (process, start_ns, correlation) FROM trace.kernels"
+    )
     assert list(kernel.values()) == [
         5000,
         0,

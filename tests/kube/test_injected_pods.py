@@ -164,7 +164,8 @@ def test_capture_gets_a_session_from_a_running_pod(deployment):
     session = open_session(deployment.folder)
     assert column(session, "SELECT DISTINCT name FROM kernels") == ["serve"]
     assert column(session, "SELECT captured_ns FROM processes")[0] > 1e9
-    assert deployment.summary["warnings"] == []
+    (warning,) = deployment.summary["warnings"]
+    assert "from the kernels that repeat" in warning
 
 
 def test_the_report_of_a_capture_says_how_to_repeat_it(deployment):

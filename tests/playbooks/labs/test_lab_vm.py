@@ -176,7 +176,7 @@ def test_a_preemption_in_set_up_is_not_a_failed_step(cloud, make_lab, monkeypatc
 
     attempts = preempt_in_set_up(cloud, monkeypatch)
     workload = Workload(command="true", python="python3")
-    profile.profile(workload, Plan(passes=["baseline"], timeout_seconds=60), None, yes=False)
+    profile.profile(workload, Plan(passes=["baseline"], timeout_seconds=60), None)
 
     said = capsys.readouterr().err
     assert "was preempted" in said and "apt-get" not in said
