@@ -135,8 +135,10 @@ def run(workload: Workload | None, plan: Plan, request: Request) -> dict[str, An
     sweep = Sweep(plan, request)
     if request.advice and not (workload or request.vary):
         session = open_session(locate(request.advice))
-        model = session.manifest.workload.model
-        _try_switches(sweep, session, model) if model else _try_fixes(sweep, session)
+        if model := session.manifest.workload.model:
+            _try_switches(sweep, session, model)
+        else:
+            _try_fixes(sweep, session)
     elif workload and (request.vary or request.goals) and not request.advice:
         variants = list(map(Variant, parse_grid(workload, plan, request.vary)))
         _span_the_workers(workload, request, variants)

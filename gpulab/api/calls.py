@@ -42,8 +42,8 @@ def _run(task: str, flags: Mapping[str, Any], is_shown: bool) -> Session:
             stdout=stdout,
             stderr=subprocess.PIPE,
             errors="replace",
-            env=os.environ
-            | {"NO_COLOR": "1"},  # a notebook asks for colour, and would get spinners
+            # A notebook asks for colour, and would get spinners.
+            env=os.environ | {"NO_COLOR": "1"},
             start_new_session=True,  # so that an interrupt reaches it once, through us
         ) as child,
     ):

@@ -23,7 +23,7 @@ from gpulab_hook.gpu_clock import synchronize
 from gpulab_hook.line_log import LineLog
 from gpulab_hook.live_tensors import Tensors
 from gpulab_hook.patching import is_compiling
-from gpulab_hook.step_counter import Settings, Steps
+from gpulab_hook.step_counter import STEP_MARK, WARMUP_MARK, Settings, Steps
 
 WARMUP, PROFILED = 2, 3
 MOST_LINES = 1_000_000
@@ -82,7 +82,7 @@ class Block:
         if self.is_cut_short and not self.ranges:  # by set-up, which the steps can do without
             self._start()
         if self._profiler:
-            name = "auto warmup" if len(self.ranges) < WARMUP else "auto step"
+            name = WARMUP_MARK if len(self.ranges) < WARMUP else STEP_MARK
             began_ns, self._began_ns = self._began_ns, time.time_ns()
             times = {"start_ns": began_ns, "duration_ns": self._began_ns - began_ns}
             self.ranges.append({"name": name, "thread": threading.get_native_id(), **times})

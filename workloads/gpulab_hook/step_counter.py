@@ -20,6 +20,7 @@ from gpulab_hook.probes import Probes
 from gpulab_hook.wall_clock import now_ns
 
 FOUND_WARMUP, OWN_WARMUP = 3, 1
+STEP_MARK, WARMUP_MARK = "auto step", "auto warmup"
 PROGRESS_SECONDS = 0.5
 OF_JAX = ("gradient steps", "jit calls")
 
@@ -99,7 +100,7 @@ class Steps:
             self._probes.start()
             self._measuring_since = time.monotonic()
         self._tell_progress()
-        self._open_range("auto warmup" if self._warmup else "auto step")
+        self._open_range(WARMUP_MARK if self._warmup else STEP_MARK)
         self._began = now_ns(), time.perf_counter_ns()
         if self._clock and torch_cuda():
             self._clock.stamp(self._note_gpu_began)
@@ -156,7 +157,7 @@ class Steps:
 
     def _record(self, start_ns: int, counter_ns: int, is_measured: bool) -> None:
         step: dict[str, object] = {
-            "name": "auto step" if is_measured else "auto warmup",
+            "name": STEP_MARK if is_measured else WARMUP_MARK,
             "start_ns": start_ns,
             "duration_ns": time.perf_counter_ns() - counter_ns,
             "source": self._source,
