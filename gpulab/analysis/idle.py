@@ -12,7 +12,6 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -36,7 +35,7 @@ from gpulab.session.arrays import (
     run_starts,
     union,
 )
-from gpulab.session.session import Session
+from gpulab.session.session import Session, once_per_session
 from gpulab.session.work import Lane, Work
 
 SHORTEST_INPUT_WAIT_NS = 500_000
@@ -78,14 +77,10 @@ class Accounts:
     long_gap_stacks: Counter[int | None] = field(default_factory=Counter)
 
 
-_KNOWN: WeakKeyDictionary[Session, Accounts] = WeakKeyDictionary()
-
-
+@once_per_session
 def account_for_gpu(session: Session) -> Accounts:
     """Share out the profile's time, once for the summary and the page."""
-    if session not in _KNOWN:
-        _KNOWN[session] = account_for_lanes(session, _busiest_lanes(session.work))
-    return _KNOWN[session]
+    return account_for_lanes(session, _busiest_lanes(session.work))
 
 
 def account_for_lanes(session: Session, lanes: list[Lane]) -> Accounts:

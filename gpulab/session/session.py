@@ -1,7 +1,10 @@
 """An open session: its stored tables, and the views that are derived from them."""
 
+import functools
 import os
+from collections.abc import Callable
 from importlib import resources
+from typing import Any, TypeVar, cast
 
 import pyarrow as pa
 
@@ -9,6 +12,8 @@ from gpulab.session import step_clocks, step_names
 from gpulab.session.database import Database
 from gpulab.session.flaws import Checked, read_checked
 from gpulab.session.work import read_work
+
+Result = TypeVar("Result")
 
 # As an ENUM, a long name costs no more to group by than a number.
 MEASURED = """
@@ -72,6 +77,7 @@ class Session(Database):
     ) -> None:
         """Open a session. `checked` is taken over from an earlier opening, which it spoils."""
         super().__init__(folder, only)
+        self._results: dict[object, Any] = {}
         chosen = self.query("FROM step_marks LIMIT 1") if self.is_stored("step_marks") else []
         # Where the steps are not the file's own marks, what they are instead.
         self.steps_taken_from: str | None = chosen[0]["source"] if chosen else None
@@ -113,6 +119,18 @@ class Session(Database):
 
 def open_session(folder: str | os.PathLike[str]) -> Session:
     return Session(folder)
+
+
+def once_per_session(compute: Callable[[Session], Result]) -> Callable[[Session], Result]:
+    """Keep a result in its session, so that the two are freed together."""
+
+    @functools.wraps(compute)
+    def cached(session: Session) -> Result:
+        if compute not in session._results:
+            session._results[compute] = compute(session)
+        return cast(Result, session._results[compute])
+
+    return cached
 
 
 def _numbered(table: pa.Table, id_column: str) -> pa.Table:

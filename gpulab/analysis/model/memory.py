@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from gpulab.analysis import causes
 from gpulab.analysis.sources import Sources
 from gpulab.analysis.stack_meaning import Meanings
 from gpulab.session.arrays import FOREVER, Array, Columns, groups
-from gpulab.session.session import Session
+from gpulab.session.session import Session, once_per_session
 from gpulab.session.tables import FAILED, Row
 
 TITLES = {
@@ -232,15 +231,11 @@ class Memory:
         )
 
 
-_KNOWN: WeakKeyDictionary[Session, Memory | None] = WeakKeyDictionary()
-
-
+@once_per_session
 def memory_of(session: Session) -> Memory | None:
-    if session not in _KNOWN:
-        schema = session.pass_for("allocations")
-        found = session.query(FULLEST.format(schema)) if session.is_stored("allocations") else []
-        _KNOWN[session] = Memory(session, schema, **found[0]) if found else None
-    return _KNOWN[session]
+    schema = session.pass_for("allocations")
+    found = session.query(FULLEST.format(schema)) if session.is_stored("allocations") else []
+    return Memory(session, schema, **found[0]) if found else None
 
 
 def peak_rows(memory: Memory) -> Columns:

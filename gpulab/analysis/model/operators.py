@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from typing import cast
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ from gpulab.analysis.model.peaks import Peaks, peaks_of
 from gpulab.analysis.names import TENSOR_CORES, short_name
 from gpulab.analysis.sources import Sources
 from gpulab.session.arrays import Array, Columns, groups, only
-from gpulab.session.session import Session
+from gpulab.session.session import Session, once_per_session
 from gpulab.session.spans import SpanTree
 from gpulab.session.summary_format import OperatorTime
 from gpulab.session.tables import Row
@@ -106,17 +105,13 @@ class OperatorTimes:
         return cast(OperatorTime, listed)
 
 
-_KNOWN: WeakKeyDictionary[Session, OperatorTimes | None] = WeakKeyDictionary()
-
-
+@once_per_session
 def operator_times(session: Session) -> OperatorTimes | None:
-    if session not in _KNOWN:
-        tables = ("operators", "kernels", "calls")
-        names = (n for n in session.passes if all(session.is_stored(t, n) for t in tables))
-        name = next(names, None)
-        own = Session(session.folder, only=name) if name not in (None, session.profile) else session
-        _KNOWN[session] = OperatorTimes(own) if name and own.work.lanes else None
-    return _KNOWN[session]
+    tables = ("operators", "kernels", "calls")
+    names = (n for n in session.passes if all(session.is_stored(t, n) for t in tables))
+    name = next(names, None)
+    own = Session(session.folder, only=name) if name not in (None, session.profile) else session
+    return OperatorTimes(own) if name and own.work.lanes else None
 
 
 def with_shapes(row: Row) -> str:

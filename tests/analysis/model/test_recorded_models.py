@@ -1,7 +1,9 @@
 """The figures about a model, on sessions that a real GPU recorded."""
 
 import functools
+import gc
 import json
+import weakref
 from collections import Counter
 
 import pytest
@@ -125,3 +127,14 @@ def test_operators_and_modules_explain_a_change():
 
     assert "50257" in changes["gpu_operators"][0]["name"]
     assert changes["modules"][0]["change_ns"] < -30e6
+
+
+def test_a_summarised_session_is_freed():
+    session = gpulab.open_session(MODELS / "resnet")
+    summarise(session)
+    kept = weakref.ref(session)
+
+    del session
+    gc.collect()
+
+    assert kept() is None
