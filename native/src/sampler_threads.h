@@ -9,8 +9,8 @@
 namespace gpulab {
 
 struct ThreadState {
-  const char*
-      name;  // as docs/reference/trace-format.md lists them; empty if the kernel does not tell
+  // As docs/reference/trace-format.md lists them; empty if the kernel does not tell.
+  const char* name;
   uintptr_t futex;  // that it waits on
 };
 
