@@ -23,7 +23,7 @@ from gpulab.session.summary_format import Cost, PhaseCost, Steps
 TRACING_A_LAUNCH_NS = 4000
 # Two runs differ. Beyond this, the untraced one did something that the profile did not show.
 MOST_STRETCH, MOST_EVEN_STRETCH = 1.25, 2
-EVEN = 1.1
+EVEN, AS_UNEVEN = 1.1, 1.25
 MOST_LINES, SMALLEST_LINE = 5, 0.02
 T = TypeVar("T")
 
@@ -35,6 +35,7 @@ CPU_PACES_COPIES = """
 SELECT 1 FROM measured_totals WHERE kind = 'copy'
 HAVING sum(total_ns) FILTER (host_memory = 'pageable') > sum(total_ns) / 2
 """
+UNEVENNESS = "SELECT stddev_pop(time_ns) / avg(time_ns) AS spread FROM {}.steps WHERE NOT is_warmup"
 PAUSES = """
 SELECT avg(greatest(0, pause_ns)) AS mean_ns FROM (
     SELECT start_ns - lag(start_ns + duration_ns) OVER (PARTITION BY process ORDER BY start_ns)
@@ -65,6 +66,8 @@ class Budget:
             self._add_start_up(traced_ns)
         rest = steps["mean_ns"] - sum(self.costs.values())
         self.costs[Charge(causes.UNEXPLAINED, phase=causes.UNEXPLAINED)] = max(0, rest)
+        # What the untraced steps spent on something that the profiled ones did not do.
+        self.unseen_ns = max(0, min(rest, steps["mean_ns"] - traced_ns)) if traced_ns else 0
         self.between_steps = self._between_steps()
 
     def by_cause(self) -> list[Cost]:
@@ -136,10 +139,16 @@ class Budget:
         return scales
 
     def _most_stretch(self) -> float:
-        """Let a run's CPU be much slower only if it is so in every step, and not by one stall."""
-        steps = self._steps
-        is_even = steps["count"] > 1 and steps["mean_ns"] <= EVEN * steps["median_ns"]
-        return MOST_EVEN_STRETCH if is_even else MOST_STRETCH
+        """Let a run's CPU be much slower only if it has no stall that the profile lacks."""
+        steps, session = self._steps, self._session
+        if steps["count"] < 2 or not (session.baselines and self.schema):
+            return MOST_STRETCH
+        timed, profiled = (
+            session.query(UNEVENNESS.format(name))[0]["spread"] or 0
+            for name in (session.baselines[0], self.schema)
+        )
+        is_alike = steps["mean_ns"] <= EVEN * steps["median_ns"] or timed <= AS_UNEVEN * profiled
+        return MOST_EVEN_STRETCH if is_alike else MOST_STRETCH
 
     def _stalls_of_the_profile(self) -> dict[str, float]:
         """Return by cause the rare stalls, as far as the untraced steps were too even for them."""

@@ -185,9 +185,8 @@ class CpuActivity:
             cause = causes.DATA
         elif not cause:
             cause = self._general_cause(meaning, state, holds_gil)
-        return Charge(
-            cause, at, meaning.phase, detail=state or LOGGED * (holds_gil and self._has_line_log)
-        )
+        logged = LOGGED if holds_gil and self._has_line_log else ""
+        return Charge(cause, at, meaning.phase, detail=state or logged)
 
     def _general_cause(self, meaning: Meaning, state: str, holds_gil: bool) -> str:
         # A framework's own threads do its work, and its operators let go of the GIL.

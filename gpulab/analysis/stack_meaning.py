@@ -36,7 +36,9 @@ PHASES = [
 CAUSES = {
     causes.PROFILER: r"gpulab_hook/step_counter\.py ",
     causes.COMPILE: (
-        rf"{IN}(torch/(_dynamo/convert_frame|_inductor/compile_fx)|triton/compiler/"
+        # compile_fx's `run` replays a CUDA graph, in every step.
+        rf"{IN}(torch/(_dynamo/convert_frame|_inductor/compile_fx(?!\S* (\S*\.)?run$))"
+        r"|triton/compiler/"
         r"|jax/_src/(compiler|interpreters/(partial_eval|mlir))\.py)"
         r"|^ .*\(dynamo_timed\)| (\S*\.)?(_cached_compilation|lower_sharding_computation)$"
     ),

@@ -9,7 +9,7 @@ from gpulab.analysis.counters import counter_figures
 from gpulab.analysis.findings.case import Case, Hardware
 from gpulab.analysis.measures import GPU_TIME, MEASURES
 from gpulab.analysis.steps import load_figures, overfills_step, slowdown, step_figures
-from gpulab.analysis.trace_warnings import trace_warnings
+from gpulab.analysis.trace_warnings import trace_warnings, unseen_stall
 from gpulab.session.launches import KINDS
 from gpulab.session.manifest import Manifest
 from gpulab.session.roles import source_of
@@ -86,7 +86,11 @@ def summarise(session: Session, hardware: Hardware | None = None) -> Summary:
         "tracing": _tracing(session, steps),
         "passes": _passes(session.manifest),
         "unsafe_to_share": session.manifest.unsafe_to_share,
-        "warnings": trace_warnings(session, steps) + _warnings(session, steps),
+        "warnings": [
+            *trace_warnings(session, steps),
+            *unseen_stall(steps, case.budget.unseen_ns),
+            *_warnings(session, steps),
+        ],
         "findings": findings.find(case),
     }
     if extra := [measure for measure in MEASURES if session.has_rows(measure.table)]:

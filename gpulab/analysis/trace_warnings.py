@@ -9,7 +9,7 @@ from gpulab.session.summary_format import Steps
 from gpulab.session.tables import Row
 from gpulab.units import format_share, format_time
 
-NOTICEABLE, MOSTLY = 0.01, 0.4
+NOTICEABLE, LARGE, MOSTLY = 0.01, 0.1, 0.4
 LEFT_OUT = """
 SELECT reason, count(*) AS count, bool_and(kind = 'kernel') AS are_kernels,
        arg_max(coalesce(name::VARCHAR, kind), duration_ns) AS name, max(duration_ns) AS longest_ns
@@ -62,6 +62,17 @@ def trace_warnings(session: Session, steps: Steps) -> list[str]:
                 "measured steps. If the marks do not enclose a whole step, its figures are too low."
             )
     return messages
+
+
+def unseen_stall(steps: Steps, stall_ns: float) -> list[str]:
+    if steps["basis"] != "step" or stall_ns <= LARGE * steps["mean_ns"]:
+        return []
+    return [
+        f"The timed steps lost {format_time(stall_ns)} on average to something that the profiled "
+        f"steps did not meet. Their median is {format_time(steps['median_ns'])}, and the slowest "
+        f"took {format_time(steps['max_ns'])}. A cold cache or a busy host does that, so profile "
+        "again. If it stays, give more --steps."
+    ]
 
 
 def _left_out(row: Row) -> str:

@@ -103,6 +103,54 @@ def test_idle_time_is_fitted_to_the_untraced_step(untraced_ms, expected):
     assert budget(summary) == expected | {("compute", None): 4}
 
 
+def test_a_slower_host_explains_steps_that_are_uneven_in_both_runs():
+    def marks(*times):
+        return [STEPS[0], *(("step", n * 100 * MS, ms * MS) for n, ms in enumerate(times))]
+
+    work = [(start * MS, 4 * MS) for start in (0, 100, 200, 336)]
+    stall = [{"kind": "gc", "detail": "explicit", "start_ns": 300 * MS, "duration_ns": 36 * MS}]
+    trace = timeline(marks(4, 4, 4, 40), work, frames=FRAMES, events=[stall[0] | {"stack": 1}])
+
+    summary = summary_of(baseline=timeline(marks(4, 4, 4, 60)), trace=trace)
+
+    assert budget(summary) == {("gc", 1): 14, ("compute", None): 4}
+
+
+def test_a_stall_that_the_trace_did_not_see_is_told_and_hides_no_fault():
+    marks = [("step", n * 100 * MS, ms * MS) for n, ms in enumerate([10, 10, 10, 2000])]
+
+    summary = summary_of(
+        baseline=timeline([STEPS[0], *marks]), trace=idling(samples=samples(0, 6, 2))
+    )
+
+    assert [finding["id"] for finding in summary["findings"]] == ["cpu-bound"]
+    assert "median is 10 ms, and the slowest took 2 s" in summary["warnings"][0]
+
+
+@pytest.mark.parametrize(("function", "cause"), [("run", "cpu"), ("compile_fx_inner", "compile")])
+def test_replaying_a_compiled_graph_is_not_compiling(function, cause):
+    inductor = f"{SITE}/torch/_inductor/compile_fx.py"
+    frame = {"frame": 6, "caller": 2, "file": inductor, "function": function, "line": 1}
+    work = [((10 * step + 6) * MS, 4 * MS) for step in range(4)]
+
+    trace = timeline(STEPS, work, frames=[*FRAMES, frame], samples=samples(0, 6, 6))
+
+    assert (cause, 2) in budget(summary_of(trace=trace))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "advice"), [("cudnn_generated_sdpa_flash", "Turn cuDNN"), ("flash_fwd", "Vectorise")]
+)
+def test_time_in_cudnns_attention_is_its_planning(kernel, advice):
+    file, function = f"{SITE}/transformers/sdpa_attention.py", "sdpa_attention_forward"
+    frame = {"frame": 6, "caller": 2, "file": file, "function": function, "line": 1}
+    work = [((10 * step + 6) * MS, 4 * MS, {"name": kernel}) for step in range(4)]
+
+    trace = timeline(STEPS, work, frames=[*FRAMES, frame], samples=samples(0, 6, 6))
+
+    assert summary_of(trace=trace)["findings"][0]["advice"].startswith(advice)
+
+
 @settings(derandomize=True, deadline=None, max_examples=15)
 @given(
     st.lists(st.tuples(st.integers(0, 39 * MS), st.integers(1, 3 * MS)), min_size=1, max_size=12),

@@ -118,6 +118,11 @@ class Case:
         is_timed = self.work.lanes or not self.kernels
         return self.steps["time_ns"] if is_timed else self.gpu_ns(total_ns(self.kernels))
 
+    @cached_property
+    def seen_ns(self) -> float:
+        """Return a step's time less any stall that the profile lacks, which must hide no fault."""
+        return self.step_ns - self.budget.unseen_ns
+
     @property
     def busy_ns(self) -> float:
         share = self.steps["gpu_busy_share"]
@@ -163,7 +168,7 @@ class Case:
         return any("torch/_dynamo/" in (f["file"] or "") for f in self.sources.outwards(stack))
 
     def matters(self, saved_ns: float) -> bool:
-        return saved_ns >= WORTH_A_LOOK * self.step_ns > 0
+        return saved_ns >= WORTH_A_LOOK * self.seen_ns > 0
 
     def matters_on_gpu(self, saved_ns: float) -> bool:
         """Judge a saving against busy time: on an idle GPU it is what would matter next."""

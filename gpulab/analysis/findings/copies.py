@@ -103,7 +103,7 @@ def copy_bound(case: Case) -> Finding | None:
         and (row["bytes"] or 0) >= LARGE_BYTES
         and row["activity"] not in wasteful
     ]
-    least = max(1, COPY_BOUND_SHARE * case.step_ns)
+    least = max(1, COPY_BOUND_SHARE * case.seen_ns)
     if case.gpu_ns(total_ns(rows)) < least or (saved := case.exposed_ns(rows)) < least:
         return None
     return Finding(

@@ -53,7 +53,7 @@ def launch_bound(case: Case) -> Finding | None:
     saved = case.idle_ns(gaps_ns, causes.LAUNCH)
     launches = min(kernels, accounts.launches / case.step_count)
     loop_ns = case.cost_at(_in_loops(case), (causes.COMPUTE, causes.LATENCY, causes.CPU))
-    if launches < FEWEST_LAUNCHES or saved + loop_ns < GAPS_SHARE * case.step_ns or not saved:
+    if launches < FEWEST_LAUNCHES or saved + loop_ns < GAPS_SHARE * case.seen_ns or not saved:
         return None
     evidence = (
         f"{case.scope.capitalize()} launches {kernels:,} kernels, one every "

@@ -29,6 +29,7 @@ ADD_WORKERS = (
 )
 LESS_WORK = "Make that line cheaper, or do its work once, beforehand."
 STARTS_WORKERS = r"MultiProcessing.*__init__|_shutdown_workers"
+CUDNN_ATTENTION = "cudnn.*sdpa"
 RECOMPILES = """
 SELECT detail, stack FROM {0}.events
 WHERE kind = 'compile' AND detail <> '' ORDER BY start_ns DESC LIMIT 1
@@ -81,6 +82,13 @@ def for_input(case: Case, costs: Costs) -> Remedy:
 
 
 def for_slow_code(case: Case, costs: Costs) -> Remedy:
+    has_cudnn = any(re.search(CUDNN_ATTENTION, row["name"] or "") for row in case.kernels)
+    if has_cudnn and _share(costs, lambda charge: _is_in_attention(case, charge)) > 0.5:
+        return Remedy(
+            "Turn cuDNN's attention off with `torch.backends.cuda.enable_cudnn_sdp(False)`, or "
+            "pad the inputs to a few lengths.",
+            "That attention runs on cuDNN, which makes a plan for each new length.",
+        )
     if case.is_serving:
         return Remedy(SEE_THE_SERVER)
     where = "on the GPU or in another process" if case.work.lanes else "in another process"
@@ -204,6 +212,12 @@ def _cpu_load(case: Case) -> tuple[float, float]:
 def _passes(case: Case, charge: Charge, pattern: str) -> bool:
     frames = case.budget.sources.outwards(charge.stack)
     return any(re.search(pattern, f"{frame['file']} {frame['function']}") for frame in frames)
+
+
+def _is_in_attention(case: Case, charge: Charge) -> bool:
+    """Say whether the innermost frame is a library's call of PyTorch's fused attention."""
+    frame = next(iter(case.sources.outwards(charge.stack)), None)
+    return bool(frame and re.search("sdpa|multi_head_attention_forward", frame["function"] or ""))
 
 
 def _share(costs: Costs, test: Callable[[Charge], bool]) -> float:
