@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from gpulab.readers.trace import PATTERN, Trace
-from gpulab.session.step_names import FOUND_STEP
+from gpulab.session.step_names import FOUND_STEP, FOUND_WARMUP
 from gpulab.session.tables import COLUMNS, Row, TableWriter
 
 RESULT = "result.json"  # a built-in workload's
@@ -24,10 +24,19 @@ def json_lines(path: Path) -> list[Row]:
 
 
 def found_steps(path: Path) -> list[Row]:
-    """Return a process's steps and their warm-up, from the last source that had any measured."""
+    """Return a process's steps and their warm-up, from the last source that had any measured.
+
+    Steps that were then measured again are warm-up.
+    """
     steps = json_lines(path)
-    attempts = [step.get("attempt") for step in steps if step["name"] == FOUND_STEP]
-    return [step for step in steps if not attempts or step.get("attempt") == attempts[-1]]
+    if not (last := next((step for step in reversed(steps) if step["name"] == FOUND_STEP), None)):
+        return steps
+    repeat = last.get("repeat", 0)
+    return [
+        step | {"name": FOUND_WARMUP} if step.get("repeat", 0) < repeat else step
+        for step in steps
+        if step.get("attempt") == last.get("attempt") and step.get("repeat", 0) <= repeat
+    ]
 
 
 def read_pass(folder: Path, tables: TableWriter) -> None:

@@ -35,5 +35,5 @@ WITH marks AS (
            name = '{names.FOUND_STEP}' AS is_found, duration_ns AS time_ns, 'cpu' AS clock
     FROM numbered
 )
-FROM marked
-QUALIFY coalesce(count(*) FILTER (NOT is_warmup) OVER (PARTITION BY process ORDER BY step) <= {most}, true);
+FROM marked  -- the hook ends the steps that it finds, and may take a few more than were asked for
+QUALIFY is_found OR coalesce(count(*) FILTER (NOT is_warmup) OVER (PARTITION BY process ORDER BY step) <= {most}, true);

@@ -110,6 +110,7 @@ def workload_run(
     `warmup` and `steps` take the place of the workload's own.
     """
     workload, program, probes = context.manifest.workload, context.program, context.probes
+    is_timed = not (most_steps or steps)
     steps, duration = steps or workload.steps, workload.duration_seconds
     warmup = workload.warmup if warmup is None else warmup
     if most_steps:
@@ -129,6 +130,7 @@ def workload_run(
         "folder": folder,
         "control": f"{folder}/{CONTROL}",
         "warmup": warmup,
+        "outlasts_loaders": is_timed and warmup != 0,
         "steps": steps,
         "duration_seconds": None if steps else duration,
         "source": context.step_source,

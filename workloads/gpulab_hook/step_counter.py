@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypedDict
 
-from gpulab_hook import call_stacks
+from gpulab_hook import call_stacks, head_start
 from gpulab_hook.gpu_clock import GpuClock, synchronize, torch_cuda, wait_for_jax
 from gpulab_hook.probes import Probes
 from gpulab_hook.wall_clock import now_ns
@@ -22,6 +22,7 @@ from gpulab_hook.wall_clock import now_ns
 FOUND_WARMUP, OWN_WARMUP = 3, 1
 STEP_MARK, WARMUP_MARK = "auto step", "auto warmup"
 PROGRESS_SECONDS = 0.5
+MOST_REPEATS = 10
 OF_JAX = ("gradient steps", "jit calls")
 
 
@@ -31,6 +32,7 @@ class Settings(TypedDict, total=False):
     folder: str
     control: str
     warmup: int | None
+    outlasts_loaders: bool  # steps that live on a loader's head start do not count
     steps: int | None
     duration_seconds: int | None
     source: str | None
@@ -71,7 +73,7 @@ class Steps:
         self._name = f"{name}, at {place}" if place else name
         usual = FOUND_WARMUP if is_found else OWN_WARMUP
         self._warmup = next(n for n in (warmup, self.settings["warmup"], usual) if n is not None)
-        self._measured = 0
+        self._measured, self._repeats = 0, 0
         self._thread: int | None = None
         self._began: tuple[int, int] | None = None
         self._measuring_since: float | None = None
@@ -89,6 +91,12 @@ class Steps:
     def begin(self) -> None:
         if not self._is_ours():
             return
+        if self._outlasts_loaders and not self.is_measuring:
+            head_start.look(is_first=not self._warmup and _rank() is None)
+            is_due = self._warmup <= 1 and not self._clock
+            if is_due and _rank() is not None and head_start.may_last():
+                self._warmup = 2
+                self._mark("delayed")
         if self._warmup <= 1 and not self._clock:
             synchronize()  # a step early, so that the queue has filled again when we measure
             self._clock = GpuClock()
@@ -110,6 +118,8 @@ class Steps:
             return
         is_measured = self.is_measuring
         self._measured += is_measured
+        if is_measured and self._outlasts_loaders:
+            head_start.look()
         is_last = is_measured and self._has_enough()
         if is_last:
             wait_for_jax() if self._source in OF_JAX else synchronize()
@@ -117,8 +127,26 @@ class Steps:
             self._record(*self._began, is_measured)
         self._open.close()
         self._warmup = max(0, self._warmup - 1)
-        if is_last:
+        may_repeat = is_last and self._follows_loaders and self._repeats < MOST_REPEATS
+        if may_repeat and head_start.was_used():
+            self._measure_again()
+        elif is_last:
             self._finish()
+
+    @property
+    def _outlasts_loaders(self) -> bool:
+        return self._is_found and self.settings.get("outlasts_loaders", False)
+
+    @property
+    def _follows_loaders(self) -> bool:
+        """Ranks must all decide alike, so they warm up for a fixed count instead."""
+        return self._outlasts_loaders and _rank() is None
+
+    def _measure_again(self) -> None:
+        """Take the steps so far for a warm-up."""
+        self.time_the_last_steps()
+        self._repeats += 1
+        self._warmup, self._measured, self._measuring_since = 1, 0, None
 
     def _is_ours(self) -> bool:
         """Say whether this thread's steps count. Only one's do, and never a forked worker's."""
@@ -140,7 +168,10 @@ class Steps:
     def _has_enough(self) -> bool:
         steps, seconds = self.settings["steps"], self.settings["duration_seconds"]
         elapsed = time.monotonic() - (self._measuring_since or 0)
-        return bool((steps and self._measured >= steps) or (seconds and elapsed >= seconds))
+        has_steps = steps and self._measured >= steps
+        if has_steps and self._follows_loaders:
+            has_steps = not self._measured % head_start.burst()
+        return bool(has_steps or (seconds and elapsed >= seconds))
 
     def _stop_probes(self) -> None:
         try:
@@ -163,6 +194,7 @@ class Steps:
             "source": self._source,
             "found_by": self._name,
             "attempt": self._attempt,
+            "repeat": self._repeats,
             "rank": _rank(),
             "pid": self._pid,
             "thread": threading.get_native_id(),
@@ -206,7 +238,8 @@ class Steps:
             self._waiting.start()
             return
         self._mark("enough")
-        if self.settings["steps"]:  # by the clock, another rank may need one more step with us
+        # Another rank may need more steps with us: by the clock, or if its loader delayed it.
+        if self.settings["steps"] and not any(Path(self.settings["control"]).glob("delayed-*")):
             threading.Event().wait()
 
     def _path(self, stem: str, suffix: str) -> str:

@@ -15,7 +15,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from gpulab_hook import call_stacks
+from gpulab_hook import call_stacks, head_start
 from gpulab_hook.call_stacks import outwards
 from gpulab_hook.gpu_clock import is_capturing
 from gpulab_hook.patching import harmless, hooked, is_compiling
@@ -32,6 +32,7 @@ def attach(finder: Finder) -> None:
     Marks(finder)
     Optimizers(finder)
     Calls(finder)
+    head_start.watch(torch)
     note_own_profiler(Path(finder.settings["folder"], "own-profiler.txt"))
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from gpulab import open_session
 from gpulab.project import project_root
-from gpulab.readers.hook_files import PROBED
+from gpulab.readers.hook_files import PROBED, found_steps
 from gpulab.remote import files
 from gpulab.remote.runner.stop_conditions import HOOKED
 from playbooks import flags
@@ -157,3 +157,49 @@ def test_a_users_program_gets_the_probes_of_the_built_in_workloads(
     (found,) = (json.loads(path.read_bytes()) for path in Path("out/baseline").glob(PROBED))
     assert found["peak_memory_bytes"] > 10e6
     assert outputs.items() <= found["outputs"].items()
+
+
+SLOW_LOADER = """
+import os, time, torch
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1000
+    def __getitem__(self, index):
+        time.sleep(0.6)
+        return torch.ones(8)
+model = torch.nn.Linear(8, 4)
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+if os.environ.get("RANK") == "0":
+    next(idle := iter(torch.utils.data.DataLoader(range(99), num_workers=1)))
+loader = torch.utils.data.DataLoader(Slow(), num_workers=6, prefetch_factor=3)
+for step, batch in enumerate(torch.ones(1000, 1, 8) if os.environ.get("RANK") == "1" else loader):
+    time.sleep(2.5 if step == 0 else 0.01)
+    model(batch).sum().backward()
+    optimizer.step()
+"""
+TWO_RANKS = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+
+
+@pytest.mark.parametrize("warmup", [None, "1"])
+def test_batches_from_a_slow_start_do_not_hide_a_slow_loader(run, python, warmup):
+    Path("train.py").write_text(SLOW_LOADER)
+
+    steps = run(f"{python} train.py", python, passes="baseline", steps="10", warmup=warmup)["steps"]
+
+    (taken,) = Path("out/baseline").glob("steps-*.jsonl")
+    assert len(found_steps(taken)) == len(taken.read_text().splitlines()) > 3 + 12
+    assert steps["count"] == 12
+    assert steps["time_ns"] > 0.85 * 0.6e9 / 6
+
+
+def test_a_rank_without_a_loader_goes_on_until_the_other_has_its_steps(run, python):
+    Path("train.py").write_text(SLOW_LOADER)
+    command = f"{python} {TWO_RANKS} train.py"
+
+    run(command, python, ["GLOO_SOCKET_IFNAME=lo"], "baseline", steps="12")
+
+    measured = "SELECT count(*) FROM baseline.steps GROUP BY process"
+    assert column(open_session("out"), measured) == [12, 12]
