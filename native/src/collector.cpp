@@ -130,26 +130,24 @@ void Collector::trace() {
   });
 }
 
-// In this order, so that collect() never sees a closed window whose buffers it does not await.
-void Collector::close_window() {
-  activity_.mark();
-  window_.close();
-}
-
 bool Collector::collect() {
   const auto held = hold();
   if (state_ == State::kStopped) activity_.read_returned();
+  if (state_ == State::kListening) detach_wanted_ = has_seen_a_call_.load();
   if (state_ != State::kTracing) return false;
+  // A call that began in the window may get its buffer after the window has closed.
+  const auto finished = window_.finished();
+  if (finished && std::exchange(awaited_window_, *finished) != *finished) activity_.mark();
   flush(0);
   if (has_failed_) return false;
   trace_peer_copies(activity_.has_several_gpus() && !has_graphs_);
   if (window_.serial()) return false;
-  if (!activity_.drained()) return true;
+  if (!finished || finished != window_.finished() || !activity_.drained()) return true;
   if (!can_disable()) return false;
   disable_activity();
-  // Once used, CUPTI slows every CUDA call until it is finalised. A window in which the program
-  // made no call says nothing about whether that is safe.
-  detach_wanted_ = window_.had_calls();
+  // Once used, CUPTI slows every CUDA call until it is finalised. Only the calls that the program
+  // has made since it was attached say whether that is safe.
+  detach_wanted_ = has_seen_a_call_.load();
   return false;
 }
 
@@ -198,11 +196,15 @@ void Collector::find_apis() {
 void Collector::subscribe() {
   cupti_.check(cupti_.cuptiSubscribe(&subscriber_, callback, nullptr), "cuptiSubscribe");
   state_ = State::kListening;
+  has_seen_a_call_ = false;
   if (apis_.empty()) {
     find_apis();
   } else {
     correlations_.start_over();
   }
+  // The hooks stay on between windows. Switching them off and on under busy threads made CUPTI 13.0
+  // give all of a thread's later calls the same correlation ID.
+  hooked_since_ns_ = kNever;
   for (uint32_t id = 0; id < apis_.size(); ++id) {
     if (!apis_[id].hooked && apis_[id].control == Control::kNone) continue;
     const auto result = cupti_.cuptiEnableCallback(1, subscriber_, CUPTI_CB_DOMAIN_DRIVER_API, id);
@@ -210,6 +212,7 @@ void Collector::subscribe() {
     if (result != CUPTI_ERROR_INVALID_PARAMETER || id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel)
       cupti_.check(result, "cuptiEnableCallback");
   }
+  hooked_since_ns_ = now_ns();
   // Without these, a graph's kernels have only the stack of its launch.
   for (const auto id :
        {CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED})
@@ -269,6 +272,7 @@ void Collector::stop() {
 // and failed its kernels. One sight of either rules it out for the life of the process.
 inline void Collector::note_caller(const Api& api) {
   if (!may_detach_.load(std::memory_order_relaxed)) return;
+  has_seen_a_call_.store(true, std::memory_order_relaxed);
   const pthread_t self = pthread_self();
   pthread_t first{};
   first_caller_.compare_exchange_strong(first, self);
@@ -287,14 +291,22 @@ void Collector::detach_if_wanted() {
 
 inline void Collector::on_call(const Api& api, const CUpti_CallbackData& call) {
   uint64_t& start = *call.correlationData;
+  const int64_t hooked_since = hooked_since_ns_.load(std::memory_order_acquire);
+  const bool starts_work = api.kind != SiteKind::kSync;
   if (call.callbackSite == CUPTI_API_ENTER) {
-    start = window_.admit(correlations_.advance(call.correlationId)) ? now_ns() : 0;
+    const bool admitted = hooked_since != kNever &&
+                          window_.admit(correlations_.advance(call.correlationId), starts_work);
+    start = admitted ? now_ns() : 0;
     return;
   }
+  // Of a call that began before it was hooked, `start` holds anything.
+  const int64_t began = start, ended = began >= hooked_since ? now_ns() : 0;
+  const bool admitted = began >= hooked_since && began <= ended;
+  if (admitted && starts_work) window_.leave();
   if (*static_cast<const CUresult*>(call.functionReturnValue) != CUDA_SUCCESS) return;
-  if (start) {
+  if (admitted) {
     // The stack is read on the way out, when the GPU already has its work.
-    const Span span{static_cast<int64_t>(start), now_ns(), correlations_.widen(call.correlationId)};
+    const Span span{began, ended, correlations_.widen(call.correlationId)};
     if (api.kind == SiteKind::kLaunch) probe_launch(span.correlation, api.name.c_str());
     recorder_.call(span, api.kind, api.name, origins_.of_this_call());
   }
@@ -326,7 +338,7 @@ void Collector::on_control(Control control) {
     window_.open();
     trace();
   } else {
-    close_window();
+    window_.close();
   }
 }
 

@@ -31,7 +31,6 @@ class Collector {
   // The writer's regular visit: collects finished work, and switches CUPTI off if no window needs
   // it. True while a closed window's work is still awaited.
   bool collect();
-  void close_window();
 
   // Collects all there is, finished or not, and stops for good.
   void finish();
@@ -42,6 +41,8 @@ class Collector {
  private:
   enum class State { kDetached, kListening, kTracing, kStopped };
   enum class Control { kNone, kProfilerStart, kProfilerStop };
+
+  static constexpr int64_t kNever = INT64_MAX;
 
   struct Api {
     std::string name;
@@ -88,8 +89,11 @@ class Collector {
   State state_ = State::kDetached;
   CUpti_SubscriberHandle subscriber_ = nullptr;
   bool asked_for_devices_ = false;
+  uint64_t awaited_window_ = 0;
+  std::atomic<int64_t> hooked_since_ns_{kNever};
   std::atomic<bool> may_detach_;
   std::atomic<pthread_t> first_caller_{};
+  std::atomic<bool> has_seen_a_call_{false};
   std::atomic<bool> detach_wanted_{false};
   std::atomic<bool> profiler_started_{false};
   std::atomic<bool> has_failed_{false};

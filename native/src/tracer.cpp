@@ -136,13 +136,8 @@ void Tracer::end_range(uint64_t range) {
   // A range that outlasts its window stays unfinished: part of its work was not captured.
   const auto window = static_cast<uint16_t>(range >> kWindowShift);
   if (window && window == window_.serial()) recorder_.range_end(range & kRangeNumber);
-  if (range & kHoldsWindowOpen) close_window();
+  if (range & kHoldsWindowOpen) window_.close();
   if (range & kIsStep) supervisor_.end_step();
-}
-
-void Tracer::close_window() {
-  if (Collector* collector = collector_) return collector->close_window();
-  window_.close();
 }
 
 void Tracer::keep_window(bool open) {
@@ -150,7 +145,7 @@ void Tracer::keep_window(bool open) {
     if (Collector* collector = collector_) collector->trace();
     if (!window_.serial()) window_.open();
   } else if (window_.serial()) {
-    close_window();
+    window_.close();
   }
 }
 

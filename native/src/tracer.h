@@ -38,7 +38,6 @@ class Tracer {
   static void after_fork_in_child();
   static void at_exit();
 
-  void close_window();
   void keep_window(bool open);
   std::chrono::nanoseconds follow_schedule();
   void follow_file();

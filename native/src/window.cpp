@@ -38,9 +38,10 @@ void Window::close_for_good() {
   if (std::exchange(depth_, 0)) recorder_.moment(Moment::kClosed);
 }
 
-bool Window::extend(uint64_t correlation) {
+bool Window::extend(uint64_t correlation, bool starts_work) {
   const std::lock_guard lock(mutex_);
   if (!depth_) return false;
+  under_way_ += starts_work;
   if (!has_launches_) {
     if (admitted_.size() == kWindowsRemembered) admitted_.pop_front();
     admitted_.push_back({correlation, correlation});
@@ -62,6 +63,11 @@ bool Window::covers(uint64_t correlation) const {
 bool Window::had_calls() const {
   const std::lock_guard lock(mutex_);
   return has_launches_;
+}
+
+std::optional<uint64_t> Window::finished() const {
+  const std::lock_guard lock(mutex_);
+  return depth_ || under_way_ > 0 ? std::nullopt : std::optional(openings_);
 }
 
 }  // namespace gpulab

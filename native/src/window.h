@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <deque>
 #include <mutex>
+#include <optional>
 
 #include "recorder.h"
 
@@ -26,23 +27,33 @@ class Window {
   // Zero while closed, else a number that tells this window from its neighbours.
   uint16_t serial() const { return serial_.load(std::memory_order_relaxed); }
 
-  // Asked as a call begins. If true, the call's GPU work is covered from then on.
-  bool admit(uint64_t correlation) { return always_open_ || (serial() && extend(correlation)); }
+  // Asked as a call begins. If true, the call's GPU work is covered from then on. A call that
+  // `starts_work` is then under way, until it leaves.
+  bool admit(uint64_t correlation, bool starts_work) {
+    return always_open_ || (serial() && extend(correlation, starts_work));
+  }
+  void leave() {
+    if (!always_open_) --under_way_;
+  }
   bool covers(uint64_t correlation) const;
 
   // In the latest window.
   bool had_calls() const;
+
+  // How many windows there have been, once the latest is closed and its last call has returned.
+  std::optional<uint64_t> finished() const;
 
  private:
   struct Launches {
     uint64_t first, last;
   };
 
-  bool extend(uint64_t correlation);
+  bool extend(uint64_t correlation, bool starts_work);
 
   Recorder& recorder_;
   const bool always_open_;
   std::atomic<uint16_t> serial_{0};
+  std::atomic<int> under_way_{0};
 
   mutable std::mutex mutex_;
   int depth_ = 0;

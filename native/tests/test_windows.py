@@ -81,6 +81,17 @@ def test_delay_and_duration_attach_late_and_let_go_of_cupti_afterwards(trace):
     assert "Partial capture" in cautions(summarise(run.session))[0]
 
 
+def test_cupti_is_let_go_after_a_window_in_which_the_program_was_idle(trace):
+    program = f"""{UNTIL}
+        cuda.init()
+        while cuda.is_tracing():
+            time.sleep(0.01)
+        until(lambda: cuda.calls_of("cuptiFinalize"))
+    """
+
+    assert trace(program, GPULAB_DURATION="200ms").count("kernels") == 0
+
+
 @pytest.mark.parametrize(
     ("hazard", "variables"),
     [
@@ -102,6 +113,38 @@ def test_cupti_is_only_disabled_where_finalising_it_is_unsafe(trace, hazard, var
     """
 
     assert trace(program, GPULAB_DURATION="500ms", **variables).stdout == "0\n"
+
+
+def test_graphs_keep_their_kernels_in_every_window(trace):
+    run = trace(
+        """
+        def until(condition):
+            while not condition():
+                cuda.graph("node", 3); cuda.sync(); time.sleep(0.002)
+        cuda.init()
+        for _ in range(3):
+            until(cuda.is_tracing)
+            until(lambda: not cuda.is_tracing())
+    """,
+        GPULAB_DURATION="200ms",
+        GPULAB_EVERY="700ms",
+    )
+
+    launches = run.count("calls WHERE kind = 'launch'")
+    assert run.count("kernels JOIN calls USING (correlation)") == 3 * launches > 0
+
+
+def test_a_launch_that_is_held_up_as_its_window_closes_keeps_its_kernel(trace):
+    run = trace(
+        f"""{UNTIL}
+        cuda.init()
+        cuda.launch("held up")
+        until(lambda: not cuda.is_tracing())
+    """,
+        GPULAB_DURATION="400ms",
+    )
+
+    assert run.column(KERNELS) == ["held up"]
 
 
 def test_a_duty_cycle_is_labelled_sampled_and_its_ids_never_collide(trace):

@@ -93,7 +93,7 @@ def test_each_kernel_is_counted_once_and_has_its_launch(trace, program, kernels_
     assert summary["steps"]["count"] == (6 if program == "children" else 3)
     assert count(session, "kernels ANTI JOIN calls USING (process, correlation)") == 0
     places = {line["thread"] or Path(line["file"]).name for line in summary["top_lines"]}
-    assert places == {"frameworks.py", *(["pt_autograd_0"] if program == "autograd" else [])}
+    assert places == {"frameworks.py"}
 
 
 def test_jax(trace):
@@ -183,6 +183,7 @@ def test_sigkill_on_a_busy_gpu_loses_less_than_a_second(env, plain, tmp_path, mi
 
 def attachments(session):
     """Correlation IDs jump by 2**33 each time CUPTI is attached again."""
+    assert column(session, "SELECT correlation FROM calls GROUP BY 1 HAVING count(*) > 8") == []
     return column(session, "SELECT count(DISTINCT correlation >> 33) FROM kernels")[0]
 
 
@@ -190,8 +191,9 @@ def test_a_duty_cycle_lets_go_of_cupti_in_a_program_with_one_thread(trace, plain
     assert attachments(trace(plain, "threads", "1", **DUTY_CYCLE)) > 10
 
 
-def test_a_duty_cycle_under_eight_launching_threads(trace, plain):
-    session = trace(plain, "threads", "8", **DUTY_CYCLE)
+@pytest.mark.parametrize("first", [{}, {"GPULAB_DELAY": "2s"}], ids=["at once", "attached later"])
+def test_a_duty_cycle_under_eight_launching_threads(trace, plain, first):
+    session = trace(plain, "threads", "8", **DUTY_CYCLE, **first)
 
     assert attachments(session) == 1
     assert count(session, "kernels") == count(session, "calls WHERE kind = 'launch'")
@@ -203,4 +205,9 @@ def test_a_duty_cycle_under_threads_and_graphs(trace):
 
     assert attachments(session) == 1
     assert count(session, "kernels WHERE in_graph") > 0
+    of_replays = "calls LEFT JOIN kernels USING (correlation) WHERE api LIKE 'cuGraphLaunch%'"
+    each = column(session, f"SELECT count(in_graph) FROM {of_replays} GROUP BY correlation")
+    assert set(each) == {1}  # in every window, and not only in the first
+    stacks = "SELECT DISTINCT function FROM kernels JOIN frames ON frame = stack WHERE in_graph"
+    assert column(session, stacks) == ["long_running"]
     assert column(session, "SELECT max(duration_ns) FROM kernels")[0] < 50e6

@@ -7,7 +7,7 @@
 // STANDIN_FAIL=FUNCTION:CODE makes a function fail. STANDIN_VERSION and STANDIN_FIRST_ID set those.
 // Work goes to each of STANDIN_GPUS in turn. The driver is too old to hook STANDIN_UNKNOWN_CALL.
 // STANDIN_CLOCK is the ID of its own clock. A kernel named "fatal" makes it fail for good, and the
-// record of one named "incomplete" cannot be read.
+// record of one named "incomplete" cannot be read. One named "held up" takes long to launch.
 
 #include <time.h>
 #include <unistd.h>
@@ -190,6 +190,7 @@ void observe(const Call& call) {
   data.correlationData = &scratch;
   lock.unlock();
   if (callback) callback(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, call.id, &data);
+  if (!strcmp(call.name, "held up")) usleep(900'000);
 
   lock.lock();
   // As the real one does to some graphs.
@@ -269,13 +270,14 @@ CUptiResult cuptiGetGraphNodeId(CUgraphNode node, uint64_t* id) {
   return CUPTI_SUCCESS;
 }
 
-CUptiResult cuptiEnableCallback(uint32_t, CUpti_SubscriberHandle, CUpti_CallbackDomain domain,
+CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle, CUpti_CallbackDomain domain,
                                 CUpti_CallbackId id) {
   ENTER;
   if (domain == CUPTI_CB_DOMAIN_STATE) return s.tells_of_failure = true, CUPTI_SUCCESS;
   if (domain == CUPTI_CB_DOMAIN_RESOURCE) return s.hooked_resources.insert(id), CUPTI_SUCCESS;
   if (kNames.at(id) == std::string(getenv("STANDIN_UNKNOWN_CALL") ?: ""))
     return CUPTI_ERROR_INVALID_PARAMETER;
+  if (!on) abort();  // the real one then confuses the IDs of busy threads
   s.hooked.insert(id);
   return CUPTI_SUCCESS;
 }

@@ -37,6 +37,7 @@ def autograd():
     import torch
 
     in_torch_steps(lambda: torch.autograd.grad(x.exp(), x, gradient))
+    time.sleep(0.5)  # PyTorch aborts if Python ends while its backward thread still wants the GIL
 
 
 def compiled():
