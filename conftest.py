@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 import sys
 from collections import Counter
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import settings
 
 from gpulab.common import cache
+from playbooks.targets import portable
 from tests import programs
 from tests.support import native
 
@@ -108,7 +110,17 @@ def sandbox(tmp_path_factory, shared_folder):
 
 @pytest.fixture(scope="session")
 def plain_build(sandbox):
-    return native.Build.make()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("CXX", raising=False)  # a story may ask for this after `bed` has set it
+        return native.Build.make()
+
+
+@pytest.fixture(scope="session")
+def payload(sandbox):
+    """What a traced pod is given, built as for a user."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CXX", programs.old_glibc_compiler())
+        return portable.payload(platform.machine())
 
 
 @pytest.fixture

@@ -448,21 +448,23 @@ def mig_plan(
     file="A Kubernetes manifest, or - for standard input.",
     undo="Take the tracer out again.",
     claim="A volume claim to keep the traces in, for pods that end.",
-    image="An image made from k8s/Dockerfile. Default: build the tracer in each pod.",
     container="Trace this container, whether or not it asks for a GPU.",
     duration="How long each window of continuous mode lasts. Default: 1s.",
     every="How often such a window opens. Default: 20s.",
     max_disk="The cap on each container's traces. Default: 500MB.",
+    cupti="12 or 13: also deliver that CUDA's libcupti, for an image that has none.",
+    arch="The nodes' architecture, amd64 or arm64. Default: the pod's nodeSelector, else amd64.",
 )
 def inject(
     file: str,
     undo: bool = False,
     claim: str | None = None,
-    image: str | None = None,
     container: Sequence[str] = (),
     duration: str | None = None,
     every: str | None = None,
     max_disk: str | None = None,
+    cupti: str | None = None,
+    arch: str | None = None,
 ) -> None:
     """Print a manifest with the tracer added to the containers that ask for a GPU.
 
@@ -470,7 +472,7 @@ def inject(
     """
     from playbooks.inject import inject
 
-    inject(file, undo, claim, image, container, duration, every, max_disk)
+    inject(file, undo, claim, container, duration, every, max_disk, cupti, arch)
 
 
 @task(

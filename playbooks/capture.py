@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from gpulab.errors import GpulabError
+from gpulab.errors import INVOKE, GpulabError
 from gpulab.hosts import launched, traced_pods
 from gpulab.hosts.trace_files import TraceFile, download, fetch_claim
 from gpulab.hosts.traced_pods import TARGETS, TracedPod
@@ -33,6 +33,10 @@ PASS = "trace"
 ANSWER_SECONDS = 15
 POLL_SECONDS = 0.2
 TRACE_MORE = "Capture while it has work, or for longer. Pods that end need a longer --duration."
+ADD_CUPTI = (
+    "The image has no libcupti. Add it there, or deliver it for your version of CUDA: "
+    f"{INVOKE} inject FILE --cupti 12 (or 13)"
+)
 
 
 def capture(
@@ -97,7 +101,12 @@ def _from_cluster(
         folder = keep(fetched, out, target)
     details = Details(captured_with=cluster.typed("invoke", "capture", target))
     manifest = Manifest(workload=Workload(file=target, details=details), host_name=cluster.name)
-    return report(folder, manifest, TRACE_MORE)
+    try:
+        return report(folder, manifest, TRACE_MORE)
+    except GpulabError as error:
+        if "cannot load libcupti" in error.evidence:
+            error.next_step = ADD_CUPTI
+        raise
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """`invoke inject`: a manifest in, and the same with the tracer out."""
 
+import functools
 import re
 import shlex
 import sys
@@ -9,37 +10,47 @@ from pathlib import Path
 
 from gpulab.errors import INVOKE, GpulabError, suggest
 from gpulab.kube import injection, removal
-from gpulab.kube.installer import BUILDER_IMAGE, CONTINUOUS, Tracer, labels
+from gpulab.kube.delivery import COMPONENT, CONTINUOUS, USUAL_ARCHITECTURE, Payload, labels
 from gpulab.progress import say, warn
 from gpulab.readers.opening import text_encoding
 from gpulab.units import parse_duration
-from playbooks.targets.pod_flags import IMAGE, checked
+from playbooks.targets import portable
+from playbooks.targets.pod_flags import checked
 
 SIZE = r"(?i)[1-9]\d{0,5}(\.\d+)? ?[mg]i?b?|0\.[1-9]\d* ?gi?b?", "Give a size such as 500MB or 2Gi."
+CUDA = "|".join(portable.CUPTI_WHEELS), "Give your program's version of CUDA: 12 or 13."
+ARCHITECTURE = "|".join(portable.MACHINES), "Give the nodes' architecture: amd64 or arm64."
 
 
 def inject(
     file: str,
     undo: bool = False,
     claim: str | None = None,
-    image: str | None = None,
     containers: Sequence[str] = (),
     duration: str | None = None,
     every: str | None = None,
     max_disk: str | None = None,
+    cupti: str | None = None,
+    arch: str | None = None,
 ) -> None:
-    claim, image = checked("--claim", claim), checked("--image", image, IMAGE)
+    claim = checked("--claim", claim)
+    cupti, arch = checked("--cupti", cupti, CUDA), checked("--arch", arch, ARCHITECTURE)
     settings = _schedule(duration, every)
     cap = checked("--max-disk", max_disk, SIZE)
     settings["GPULAB_MAX_DISK"] = cap or CONTINUOUS["GPULAB_MAX_DISK"]
     text = _read(file)
+
+    @functools.cache
+    def payload_for(selected: str) -> Payload:
+        wanted = arch or (selected if selected in portable.MACHINES else USUAL_ARCHITECTURE)
+        return portable.payload(portable.MACHINES[wanted], cupti)
+
     if undo:
         text = _take_out(text)
     else:
-        if any([claim, image, containers, duration, every, max_disk]):
+        if any([claim, containers, duration, every, max_disk, cupti, arch]):
             text = removal.undo(text)  # a pod that has the tracer gets it anew
-        tracer = Tracer(image=image, claim=claim)
-        text = _add(text, injection.Choices(tracer, settings, tuple(containers)))
+        text = _add(text, injection.Choices(payload_for, claim, settings, tuple(containers)))
     sys.stdout.flush()
     sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
 
@@ -68,9 +79,6 @@ def _add(text: str, choices: injection.Choices) -> str:
         say(f"{workload}: added the tracer to {container or 'its container'}{places}.")
     for workload in dict.fromkeys(outcome.already):
         say(f"{workload} has the tracer already.")
-    if outcome.traced:
-        image = choices.tracer.image or BUILDER_IMAGE
-        say(f"New pods start only on nodes that can pull {image}.")
     for capture in dict.fromkeys(outcome.captures):
         say(f"Once it is applied: {INVOKE} capture {shlex.join(capture)}")
     return outcome.text
@@ -81,7 +89,7 @@ def _take_out(text: str) -> str:
     if without == text:
         say("Nothing here has the tracer.")
     else:
-        ours = ",".join(f"{key}={value}" for key, value in labels("installer").items())
+        ours = ",".join(f"{key}={value}" for key, value in labels(COMPONENT).items())
         say(f"Took the tracer out. Once no pod needs it: kubectl delete configmap -l {ours}")
     return without
 

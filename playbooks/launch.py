@@ -9,7 +9,7 @@ import time
 from gpulab.errors import INVOKE
 from gpulab.hosts import launched
 from gpulab.hosts.ssh_host import SshHost
-from gpulab.kube.installer import INJECTION
+from gpulab.kube.delivery import INJECTION
 from gpulab.progress import say
 from gpulab.remote.workspace import trace_folders
 from playbooks.targets import prepare

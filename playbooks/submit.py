@@ -19,7 +19,7 @@ from gpulab.session.summary_format import Summary
 from gpulab.units import parse_count, parse_duration
 from playbooks import capture
 from playbooks.staging import secrets, training_script
-from playbooks.targets import clusters
+from playbooks.targets import clusters, portable
 from playbooks.targets.clusters import Place
 
 USUAL_SECONDS = 4 * 3600
@@ -64,7 +64,10 @@ def submit(
         seconds = seconds or (place.lab.run_limit_seconds if place.lab else USUAL_SECONDS)
         record = Record(workload=workload, pod=pod, nodes=count, seconds=seconds, lab=place.record)
         name = name or f"{workload.model or 'train'}-{token_hex(3)}"
-        wanted = Training(name, record, program, place.offer, storage_class=place.storage_class)
+        payload = portable.payload(portable.MACHINES[place.offer.architecture])
+        wanted = Training(
+            name, record, program, place.offer, payload, storage_class=place.storage_class
+        )
         if dry_run:
             return _manifests(wanted, cluster)
         return _see_through(cluster, _start(place, wanted), True, out)

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from gpulab.lab.api import ENDPOINTS
-from tests import cluster_programs
+from tests import cluster_programs, programs
 from tests.support import discovery, kube, sshd
 from tests.support.cloud import Cloud
 from tests.support.google_api import SERVICES
@@ -66,5 +66,6 @@ def bed(control_plane, tmp_path, monkeypatch):
     (tmp_path / "kubeconfig").write_text(bed.kubeconfig)
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
     monkeypatch.setenv("PATH", f"{cluster_programs.location('kubectl')}/bin:{os.environ['PATH']}")
+    monkeypatch.setenv("CXX", programs.old_glibc_compiler())  # which a user's gpulab downloads
     yield bed
     bed.close()

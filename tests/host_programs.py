@@ -11,7 +11,7 @@ from gpulab.progress import stage
 from gpulab.project import project_root, read_sources
 from gpulab.remote.provision import tracer_build
 from gpulab.remote.workspace import venvs
-from playbooks.targets import prepare
+from playbooks.targets import portable, prepare
 
 DEBIAN_PACKAGES = ["kmod", "libkmod2", "sudo"]
 MODULES = [
@@ -73,7 +73,7 @@ def fetch():
     jupyter = venvs.make("jupyter", prepare.pins("jupyter.txt"), base)
     cache.cached("tests/bytecode", [jupyter, MODULES], lambda _: compile_imports(jupyter))
     venvs.make("cuda-headers", tracer_build.HEADER_WHEELS)
-    tracer_build.build(read_sources("native", *prepare.TRACER_SOURCES))
+    tracer_build.build(read_sources("native", *portable.TRACER_SOURCES))
 
 
 if __name__ == "__main__":

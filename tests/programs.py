@@ -18,10 +18,11 @@ from gpulab.project import project_root
 from gpulab.remote.provision.tracer_build import HEADER_WHEELS
 from gpulab.remote.workspace import venvs
 from gpulab.remote.workspace.venvs import PYTORCH_CPU_INDEX
-from playbooks import build
+from playbooks.targets import portable
 from playbooks.targets.prepare import workload_pins
 
 ON_LINUX = platform.system() == "Linux"
+MACHINE = "aarch64" if platform.machine() == "aarch64" else "x86_64"
 SUPPORTED_PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t"]
 
 CONDA = {
@@ -30,7 +31,8 @@ CONDA = {
     "opentofu": ["opentofu==1.11.5", "terraform-provider-google==7.33.0"],
     "nsight": ["nsight-compute==2026.1.0.9"],  # it holds nsys too
     "go": ["go-nocgo=1.23"],  # it holds pprof; later versions build that on first use
-    build.TOOLCHAIN: build.PACKAGES,
+    portable.TOOLCHAIN: portable.PACKAGES,
+    portable.CROSS_TOOLCHAIN: portable.cross_packages(MACHINE),  # as a Mac builds for pods
     **{f"python{v}": [f"python={v}"] for v in ["3.9", "3.10", "3.11", "3.12"]},
     **{f"python{v}": [f"python={v}", "python-gil"] for v in ["3.13", "3.14"]},
     "python3.14t": ["python=3.14", "python-freethreading"],
@@ -66,6 +68,10 @@ def location(name):
     """A missing program fails the test; it is never skipped."""
     assert cache.is_complete(LOCATIONS[name]), f"{name} is missing: run ./run test"
     return LOCATIONS[name]
+
+
+def old_glibc_compiler():
+    return str(next(location(portable.TOOLCHAIN).glob("bin/*-g++")))
 
 
 def download_wheels(folder):

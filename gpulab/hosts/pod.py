@@ -76,7 +76,7 @@ class PodHost:
             raise self._unreachable(loss)
         if PROGRAM_FAILED.search(last_line) and status != KILLED:
             return
-        if re.search(r"executable file not found|no such file or directory", last_line):
+        if re.search(r"executable file not found|no such file or directory|exec format", last_line):
             raise GpulabError(
                 f"The image of pod {self.pod} lacks a program that gpulab needs.",
                 "Use an image with sh and python3, 3.9 or newer, on its PATH.",

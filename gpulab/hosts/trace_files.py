@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from gpulab.errors import INVOKE, GpulabError, last_lines
 from gpulab.hosts.host import Host
 from gpulab.hosts.pod import PodHost
-from gpulab.kube import claims, installer
+from gpulab.kube import claims, delivery
 from gpulab.kube.kubectl import Cluster
 from gpulab.kube.labs import SHELL_IMAGE
 from gpulab.progress import stage, warn
@@ -83,13 +83,13 @@ def fetch_claim(
     with claims.reader(cluster, claim, image or SHELL_IMAGE) as pod:
         host = PodHost(f"pvc/{claim}", cluster, pod, claims.READER)
         listing = 'if [ -e "$0" ]; then find "$0" -type f; fi'
-        place = f"{installer.TRACES}/{installer.FOLDER}/{container or ''}"
+        place = f"{delivery.TRACES}/{delivery.FOLDER}/{container or ''}"
         files = trace_files(output_of(host, "sh", "-c", listing, place))
         if not files:
             raise GpulabError(
                 f"pvc/{claim} holds no traces{f' of {container}' if container else ''}.",
                 f"Run a pod that was made with `{INVOKE} inject --claim {claim}`. If one ran, see "
-                f"its log and that of its {installer.INSTALLER} container.",
+                "its log, and check that the tracer's ConfigMaps are in its namespace.",
             )
         began: dict[str, int] = {}
         for file in files:

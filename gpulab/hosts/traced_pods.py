@@ -4,11 +4,11 @@ import functools
 import time
 from dataclasses import dataclass
 
-from gpulab.errors import INVOKE, GpulabError, HostUnreachable, last_lines, suggest
+from gpulab.errors import INVOKE, GpulabError, HostUnreachable, suggest
 from gpulab.hosts.launched import KEEP_VARIABLES
 from gpulab.hosts.pod import PodHost
 from gpulab.hosts.trace_files import TraceFile, output_of, trace_files
-from gpulab.kube import installer, owners, waiting
+from gpulab.kube import delivery, owners, waiting
 from gpulab.kube.claims import claims_of
 from gpulab.kube.kubectl import Cluster, Forbidden, Object, UnknownKind
 from gpulab.progress import OnLine, say, stage
@@ -28,13 +28,13 @@ class TracedPod:
     host: PodHost
     has_schedule: bool  # else it records all the time, or when the program says
     host_name: str = ""  # in the files' names; several pods can share a folder
-    cat = (installer.COURIER, "send")
+    cat = (delivery.COURIER, "send")
 
     def await_files(self, show: OnLine) -> list[TraceFile]:
         """Wait for the tracer's first files: a new server may still be loading its model."""
         deadline = time.monotonic() + CUDA_SECONDS
         while True:
-            if found := trace_files(self._installed_files()):
+            if found := trace_files(self._delivered_files()):
                 self.request(0)
                 if own := [file for file in found if file.host == self.host_name]:
                     return own
@@ -44,10 +44,10 @@ class TracedPod:
             time.sleep(CUDA_POLL_SECONDS)
 
     def request(self, seconds: int) -> None:
-        self.host_name = "".join(output_of(self.host, installer.COURIER, "request", str(seconds)))
+        self.host_name = "".join(output_of(self.host, delivery.COURIER, "request", str(seconds)))
 
     def files(self) -> list[TraceFile]:
-        names = output_of(self.host, installer.COURIER, "list")
+        names = output_of(self.host, delivery.COURIER, "list")
         return [file for file in trace_files(names) if file.host == self.host_name]
 
     def explain_silence(self, guess: str, advice: str) -> GpulabError:
@@ -56,26 +56,24 @@ class TracedPod:
             return GpulabError(cause, "Put that right, and restart the pod.", said)
         return GpulabError(f"The program in {self.host.name} {guess}.", advice)
 
-    def _installed_files(self) -> list[str]:
+    def _delivered_files(self) -> list[str]:
         try:
-            return output_of(self.host, installer.COURIER, "list")
+            return output_of(self.host, delivery.COURIER, "list")
         except (HostUnreachable, Forbidden):
             raise
         except GpulabError as error:
             raise GpulabError(
-                f"The tracer was not installed in {self.host.name}, so it runs untraced.",
-                "Put right what the installer says, and restart the pod. It needs its ConfigMap, "
-                f"PyPI and an image with glibc 2.28; `{INVOKE} inject --image` needs "
-                "only the last.",
-                last_lines(self._log(installer.INSTALLER)) or error.evidence,
+                f"The tracer did not reach {self.host.name}, so it runs untraced.",
+                "It needs its ConfigMaps in the pod's namespace, an image with glibc 2.28, and "
+                "on Arm nodes --arch arm64. Take it out, and add it again: "
+                f"{INVOKE} inject FILE --undo | {INVOKE} inject -",
+                error.evidence,
             ) from None
 
     def _tracer_message(self) -> str:
-        log = self._log(self.host.container).splitlines()
-        return next((line[:1000] for line in reversed(log) if "gpulab tracer:" in line), "")
-
-    def _log(self, container: str) -> str:
-        return self.host.cluster.logs_if_any(self.host.pod, container, LOG_LINES)
+        log = self.host.cluster.logs_if_any(self.host.pod, self.host.container, LOG_LINES)
+        ours = [line for line in log.splitlines() if "gpulab tracer:" in line]
+        return ours[-1][:1000] if ours else ""
 
 
 def find(cluster: Cluster, kind: str, name: str, container: str | None) -> list[TracedPod]:
@@ -97,7 +95,7 @@ def find(cluster: Cluster, kind: str, name: str, container: str | None) -> list[
 
 
 def _await_running(cluster: Cluster, target: str, workload: Object) -> list[Object]:
-    """Return the running pods, oldest first. A new one may still be building the tracer."""
+    """Return the running pods, oldest first. A new one may still be starting."""
     wait, tell_once = waiting.Wait(cluster, target), functools.cache(say)
     with stage(f"Finding the pods of {target}") as show:
         for _ in waiting.polls():
@@ -111,7 +109,6 @@ def _await_running(cluster: Cluster, target: str, workload: Object) -> list[Obje
             pod = traced[-1]
             if pod["status"]["phase"] != "Pending":
                 raise _not_running(cluster, target, pod)
-            _require_installer_image(cluster, pod)
             if workload["kind"] == "Deployment" and traced != pods and _has_no_node(pod):
                 tell_once(NO_SPARE_GPU)
             try:
@@ -127,27 +124,11 @@ def _has_no_node(pod: Object) -> bool:
     return any(each.get("reason") == "Unschedulable" for each in conditions)
 
 
-def _require_installer_image(cluster: Cluster, pod: Object) -> None:
-    """Fail if the installer's image cannot be pulled: nothing else of it holds a pod back."""
-    obstacle, sign = waiting.diagnose(pod, [])
-    if obstacle == waiting.NO_INSTALLER:
-        name, own = f"pod/{pod['metadata']['name']}", next(iter(_traced_containers(pod).values()))
-        swap = ["kubectl", "set", "image", name, f"{installer.INSTALLER}={own['image']}"]
-        raise GpulabError(
-            f"{name} cannot start: {obstacle.cause}.",
-            f"If your image has sh, this starts it now, perhaps untraced: {cluster.typed(*swap)}\n"
-            f"To trace it, inject anew with --image, or with {installer.BUILDER_VARIABLE} set to "
-            "an image with g++ and pip that the nodes can pull.\n"
-            f"To take the tracer out, apply the output of `{INVOKE} inject FILE --undo`.",
-            sign,
-        )
-
-
 def _traced_containers(pod: Object) -> dict[str, Object]:
     return {
         container["name"]: container
         for container in pod["spec"]["containers"]
-        if any(variable.get("value") == installer.LIBRARY for variable in container.get("env", []))
+        if any(variable.get("value") == delivery.LIBRARY for variable in container.get("env", []))
     }
 
 
@@ -162,7 +143,7 @@ def _traced_pod(cluster: Cluster, pod: Object, wanted: str | None) -> TracedPod:
     if wanted and wanted not in containers:
         raise GpulabError(f"pod/{name} traces no container {wanted}.", suggest(wanted, containers))
     container = containers[wanted or next(iter(containers))]
-    has_schedule = any(each["name"] in installer.SCHEDULE for each in container["env"])
+    has_schedule = any(each["name"] in delivery.SCHEDULE for each in container["env"])
     return TracedPod(PodHost(f"pod/{name}", cluster, name, container["name"]), has_schedule)
 
 
@@ -173,7 +154,7 @@ def _untraced(cluster: Cluster, target: str, workload: Object, pods: list[Object
             "For pods that ended, capture their pvc/NAME; for a runtime, the job that uses it. "
             f"Else see why: {cluster.typed('kubectl', 'describe', target)}",
         )
-    if installer.LIBRARY in str(workload.get("spec")):
+    if delivery.LIBRARY in str(workload.get("spec")):
         status = cluster.typed("kubectl", "rollout", "status", target)
         rolls = workload["apiVersion"] == "apps/v1"
         advice = f"Wait: {status}" if rolls else "Wait for new ones, or delete these."
@@ -190,7 +171,7 @@ def _not_running(cluster: Cluster, target: str, pod: Object) -> GpulabError:
     if pod["status"]["phase"] not in ("Succeeded", "Failed"):
         return GpulabError(f"pod/{pod['metadata']['name']} is not running.", _see_why(cluster, pod))
     advice = f"Its traces ended with it. Next time, keep them: {INVOKE} inject --claim NAME"
-    if claims := claims_of(pod, installer.TRACES_VOLUME):
+    if claims := claims_of(pod, delivery.TRACES_VOLUME):
         advice = f"Fetch its traces: {cluster.typed('invoke', 'capture', f'pvc/{claims[0]}')}"
     return GpulabError(f"{target} has ended.", advice)
 

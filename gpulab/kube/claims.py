@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpulab.errors import GpulabError
-from gpulab.kube import installer
+from gpulab.kube import delivery
 from gpulab.kube.gpu_offers import Offer
 from gpulab.kube.kubectl import Cluster, Object
 from gpulab.kube.lab_objects import HYPERDISK
@@ -25,14 +25,14 @@ def reader_pod(claim: str, image: str, node: str | None, storage_class: str = ""
         "name": READER,
         "image": image,
         "command": ["sleep", str(READER_SECONDS)],
-        "volumeMounts": [{"name": "traces", "mountPath": installer.TRACES, "readOnly": True}],
+        "volumeMounts": [{"name": "traces", "mountPath": delivery.TRACES, "readOnly": True}],
         "resources": {"requests": size, "limits": size},
-        "securityContext": installer.confined(installer.NOBODY),
+        "securityContext": delivery.confined(delivery.NOBODY),
     }
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"name": name, "labels": installer.labels(READER) | {READER_LABEL: name}},
+        "metadata": {"name": name, "labels": delivery.labels(READER) | {READER_LABEL: name}},
         "spec": {
             "restartPolicy": "Never",
             "activeDeadlineSeconds": READER_SECONDS,

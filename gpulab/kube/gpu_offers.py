@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from gpulab.errors import GpulabError, suggest
+from gpulab.kube.delivery import ARCHITECTURE_LABEL, USUAL_ARCHITECTURE
 from gpulab.kube.kubectl import Object
 from gpulab.lab.stack_outputs import POOL_LABEL
 
@@ -34,6 +35,7 @@ class Offer:
     is_shared: bool = False
     most_nodes: int | None = None
     taints: tuple[str, ...] = ()
+    architecture: str = USUAL_ARCHITECTURE
 
     @property
     def kind(self) -> str:
@@ -134,4 +136,5 @@ def _of_node(node: Object) -> Iterator[Offer]:
             slice=sliced[0] if sliced else None,
             is_shared=is_shared,
             taints=taints,
+            architecture=labels.get(ARCHITECTURE_LABEL, USUAL_ARCHITECTURE),
         )

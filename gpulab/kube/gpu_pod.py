@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Mapping, Sequence
 
-from gpulab.kube import installer
+from gpulab.kube import delivery
 from gpulab.kube.gpu_offers import Offer
 from gpulab.kube.kubectl import Cluster, Forbidden, Object
 from gpulab.progress import say
@@ -83,7 +83,7 @@ def needs_confining(cluster: Cluster, pod: Object) -> bool:
             refusal.next_step = "Leave out --sys-admin, or use a --namespace that allows it."
             raise
         _create_as_dry_run(cluster, confined(pod))
-        say(f"The namespace allows only restricted pods, so this runs as user {installer.NOBODY}.")
+        say(f"The namespace allows only restricted pods, so this runs as user {delivery.NOBODY}.")
         return True
     return False
 
@@ -92,7 +92,7 @@ def confined(pod: Object) -> Object:
     pod = copy.deepcopy(pod)
     container = pod["containers"][0]
     writable = {"readOnlyRootFilesystem": False}
-    container["securityContext"] = installer.confined(installer.NOBODY) | writable
+    container["securityContext"] = delivery.confined(delivery.NOBODY) | writable
     # That user is in no image's /etc/passwd, where PyTorch would look for these.
     container["env"][:0] = [{"name": "HOME", "value": HOME}, {"name": "USER", "value": "gpulab"}]
     return pod

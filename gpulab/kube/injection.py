@@ -2,15 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from gpulab.errors import GpulabError
-from gpulab.kube import aliases, installer, manifests, yaml_edits
-from gpulab.kube.installer import Tracer
+from gpulab.kube import aliases, delivery, manifests, yaml_edits
+from gpulab.kube.delivery import Payload, Tracer
 from gpulab.kube.kubectl import Object
-from gpulab.kube.manifests import Document, Part, entries
-from gpulab.kube.removal import UNDO, VARIABLES, VOLUMES, Before, installer_of, remove_from
+from gpulab.kube.manifests import Document, Part, entries, has_tracer
+from gpulab.kube.removal import UNDO, VARIABLES, VOLUMES, Before, remove_from
 from gpulab.kube.yaml_edits import Edit, Style
 from gpulab.kube.yaml_tree import Malformed, Node
 
@@ -20,8 +20,9 @@ GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-)|volcano\.sh/v?gpu-")
 
 @dataclass(frozen=True)
 class Choices:
-    tracer: Tracer = field(default_factory=Tracer)
-    settings: Mapping[str, str] = field(default_factory=installer.CONTINUOUS.copy)
+    payload_for: Callable[[str], Payload]  # given the architecture that a pod selects, or ""
+    claim: str | None = None
+    settings: Mapping[str, str] = field(default_factory=delivery.CONTINUOUS.copy)
     containers: tuple[str, ...] = ()  # none: those that ask for a GPU
 
 
@@ -38,7 +39,7 @@ class Outcome:
 def inject(text: str, choices: Choices) -> Outcome:
     """Add the tracer to the chosen containers. A pod that has it is left as it is."""
     outcome = Outcome()
-    config_maps: set[tuple[str, str]] = set()
+    printed: set[tuple[str, str]] = set()  # the ConfigMaps' names and namespaces
 
     def change(document: Document) -> str:
         body, root, written_out = aliases.write_out(
@@ -47,7 +48,7 @@ def inject(text: str, choices: Choices) -> Outcome:
         style = yaml_edits.style_of(body, root)
         outcome.cautions += _left_untraced(root, choices)
         for pod in manifests.pods(root):
-            outcome.already += [pod.label] if installer_of(pod) else []
+            outcome.already += [pod.label] if has_tracer(pod.spec) else []
             outcome.containers += sorted(_names(pod.spec, "containers") - {""})
         outcome.containers += [key for part in manifests.parts(root) for key in _lone(part)]
         edits: list[tuple[Node, Edit]] = []
@@ -55,16 +56,15 @@ def inject(text: str, choices: Choices) -> Outcome:
         for pod, containers in _chosen_containers(root, choices):
             _refuse_clashes(pod, containers)
             outcome.traced += [(pod.label, container.string("name")) for container in containers]
-            outcome.captures.append(_capture_arguments(pod, choices.tracer.claim))
+            outcome.captures.append(_capture_arguments(pod, choices.claim))
             outcome.cautions += _cautions(pod, containers, choices)
-            name = f"gpulab-{pod.kind.lower()}-{pod.name}"[:253].rstrip("-.")
-            run_field = installer.RUNS.get(pod.group, installer.POD_RUN)
-            tracer = replace(choices.tracer, config_map=name, run_field=run_field)
+            tracer = _tracer_for(pod, choices)
             before = Before(anchors=[] if edits else written_out)
-            edits += _add(body, style, pod, containers, replace(choices, tracer=tracer), before)
-            if not tracer.image and (name, pod.namespace) not in config_maps:
-                config_maps.add((name, pod.namespace))
-                ahead += _as_document(installer.config_map(name, pod.namespace), document, style)
+            edits += _add(body, style, pod, containers, tracer, choices.settings, before)
+            for config_map in tracer.config_maps:
+                if (key := (config_map["metadata"]["name"], pod.namespace)) not in printed:
+                    printed.add(key)
+                    ahead += _as_document(config_map, document, style)
         if not edits:
             return document.text
         # Where lists end together, the inner one's items come first.
@@ -86,8 +86,15 @@ def _chosen_containers(root: Node, choices: Choices) -> Iterator[tuple[Part, lis
             or (not choices.containers and _asks_for_gpu(container))
         ]
         containers += [one for key, one in _lone(pod).items() if key in choices.containers]
-        if containers and not installer_of(pod):
+        if containers and not has_tracer(pod.spec):
             yield pod, containers
+
+
+def _tracer_for(pod: Part, choices: Choices) -> Tracer:
+    """Give each workload ConfigMaps of its own, so that it can be deleted together with them."""
+    payload = choices.payload_for(pod.spec.string("nodeSelector", delivery.ARCHITECTURE_LABEL))
+    config_maps = payload.config_maps(f"gpulab-{pod.kind.lower()}-{pod.name}", pod.namespace)
+    return Tracer(config_maps, choices.claim, delivery.RUNS.get(pod.group, delivery.POD_RUN))
 
 
 def _lone(part: Part) -> dict[str, Node]:
@@ -114,26 +121,31 @@ def _has_gpus(resources: Node | None) -> bool:
 
 def _nodes_to_edit(root: Node, choices: Choices) -> Iterator[Node]:
     for pod, containers in _chosen_containers(root, choices):
-        yield from (pod.spec.get(key) or pod.spec for key in ("initContainers", "volumes"))
+        yield pod.spec.get("volumes") or pod.spec
         yield from (each.get(key) or each for each in containers for key in ("env", "volumeMounts"))
 
 
 def _add(
-    text: str, style: Style, pod: Part, containers: list[Node], choices: Choices, before: Before
+    text: str,
+    style: Style,
+    pod: Part,
+    containers: list[Node],
+    tracer: Tracer,
+    settings: Mapping[str, str],
+    before: Before,
 ) -> list[tuple[Node, Edit]]:
     """Return the edits that add the tracer to a pod, each with the node that it extends."""
     additions = []
     for container in containers:
         name, own = container.string("name"), _names(container, "env")
-        lists = choices.tracer.for_container(name, choices.settings)
+        lists = tracer.for_container(name, settings)
         has_own_schedule = own & {"GPULAB_CAPTURE", "GPULAB_DURATION"}
-        overruled = own | installer.SCHEDULE if has_own_schedule else own
+        overruled = own | delivery.SCHEDULE if has_own_schedule else own
         lists["env"] = [variable for variable in lists["env"] if variable["name"] not in overruled]
         additions.append((name, container, lists))
         if own & VARIABLES:
             before.own[name] = sorted(own & VARIABLES)
-    pod_lists = choices.tracer.for_pod(pod.spec.data(), containers[0].data())
-    additions.append(("", pod.spec, pod_lists))
+    additions.append(("", pod.spec, tracer.for_pod()))
 
     for name, owner, lists in additions:
         for key in lists:
@@ -141,7 +153,8 @@ def _add(
                 before.empty[f"{name}/{key}"] = text[node.start : node.end]
     if before != Before():
         note = {"name": UNDO, "value": before.model_dump_json(exclude_defaults=True)}
-        pod_lists["initContainers"][0]["env"] = [note]
+        _, _, first_lists = additions[0]
+        first_lists["env"].append(note)
 
     edits = []
     for _, owner, lists in additions:
@@ -181,19 +194,19 @@ def _refuse_clashes(pod: Part, containers: list[Node]) -> None:
                 raise Malformed(f"{path[-1]} must be a mapping", node.start)
     taken = _names(pod.spec, "volumes") & VOLUMES
     for container in containers:
-        if variables := _names(container, "env") & installer.INJECTION.keys():
+        if variables := _names(container, "env") & delivery.INJECTION.keys():
             raise GpulabError(
                 f"{container.string('name')} in {pod.label} sets {min(variables)} already.",
                 "A program can have one profiler at a time. Remove that variable.",
             )
         paths = {path.rstrip("/") for path in _names(container, "volumeMounts", "mountPath")}
-        taken |= paths & {"/gpulab", installer.TRACER, installer.TRACES}
+        taken |= paths & {"/gpulab", delivery.TRACER, delivery.UNPACKED, delivery.TRACES}
     if taken:
         raise GpulabError(f"{pod.label} uses {min(taken)}, which the tracer needs.", "Rename it.")
 
 
 def _cautions(pod: Part, containers: list[Node], choices: Choices) -> Iterator[str]:
-    claim = choices.tracer.claim
+    claim = choices.claim
     if pod.is_of_a_job and not claim:
         yield f"The traces of {pod.label} end with its pods. --claim NAME keeps them."
     for container in containers:
@@ -202,7 +215,7 @@ def _cautions(pod: Part, containers: list[Node], choices: Choices) -> Iterator[s
             yield f"{where} keeps its own {', '.join(sorted(own))}."
         if container.get("resources", "limits", "ephemeral-storage"):
             yield f"The tracer and its traces count toward the ephemeral-storage limit of {where}."
-        is_root = not installer.user_of(pod.spec.data(), container.data())
+        is_root = not delivery.user_of(pod.spec.data(), container.data())
         if claim and not is_root and not pod.spec.get("securityContext", "fsGroup"):
             yield f"{where} is not root: it may need securityContext.fsGroup to write to {claim}."
 
@@ -222,4 +235,4 @@ def _left_untraced(root: Node, choices: Choices) -> Iterator[str]:
         if not (above and key.isidentifier() and _asks_for_gpu(part.spec)):
             yield said
         elif key not in choices.containers:
-            yield f"{said} If {above} takes initContainers and volumes, add --container {key}."
+            yield f"{said} If {above} takes volumes, add --container {key}."

@@ -1,6 +1,6 @@
 """A GKE lab as a cluster."""
 
-from gpulab.kube import gpu_pod, installer
+from gpulab.kube import delivery, gpu_pod
 from gpulab.kube.kubectl import Cluster, Object
 from gpulab.lab.stack_outputs import GPU_TOLERATION, WHOLE_GPU, GkeLab, Pool
 
@@ -21,7 +21,7 @@ def wake(cluster: Cluster, pool: Pool) -> Object | None:
     """
     if set(pool.resources) == {WHOLE_GPU}:
         return None
-    confined = installer.confined(installer.NOBODY)
+    confined = delivery.confined(delivery.NOBODY)
     pod = {
         "restartPolicy": "Never",
         "nodeSelector": pool.selector,
@@ -31,7 +31,7 @@ def wake(cluster: Cluster, pool: Pool) -> Object | None:
     spec = {
         "activeDeadlineSeconds": WAKING_SECONDS,
         "ttlSecondsAfterFinished": 0,
-        "template": {"metadata": gpu_pod.metadata(installer.labels("wake")), "spec": pod},
+        "template": {"metadata": gpu_pod.metadata(delivery.labels("wake")), "spec": pod},
     }
     about = {"generateName": "gpulab-wake-"}
     job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": about, "spec": spec}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from gpulab.errors import INVOKE, GpulabError
-from gpulab.kube.installer import INSTALLER
+from gpulab.kube.delivery import TRACER_VOLUME, TRACES_VOLUME
 from gpulab.kube.yaml_tree import Malformed, Node
 
 SEPARATOR = re.compile(r"^---[ \t]*(?:#.*)?\r?(?:\n|\Z)", re.MULTILINE)
@@ -125,11 +125,15 @@ def pods(root: Node) -> list[Part]:
 
 def is_pod(node: Node) -> bool:
     """Return whether a mapping lists containers, and not a patch's names or a policy's patterns."""
-    return any(
+    return has_tracer(node) or any(
         (each.get("image") or (each.get("name") and each.get("resources")))
         and not re.search("[*?]", each.string("name") + each.string("image"))
         for each in node.items("containers")
-    ) or any(each.string("name") == INSTALLER for each in node.items("initContainers"))
+    )
+
+
+def has_tracer(pod: Node) -> bool:
+    return {TRACER_VOLUME, TRACES_VOLUME} <= {each.string("name") for each in pod.items("volumes")}
 
 
 def entries(owner: Node, key: str) -> list[Node]:

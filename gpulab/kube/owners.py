@@ -3,7 +3,7 @@
 import functools
 
 from gpulab.errors import GpulabError
-from gpulab.kube.installer import RUNS
+from gpulab.kube.delivery import RUNS
 from gpulab.kube.kubectl import Cluster, Forbidden, Object, UnknownKind
 
 

@@ -8,18 +8,20 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel, ValidationError
 
-from gpulab.kube import aliases, installer, manifests, yaml_edits
+from gpulab.kube import aliases, delivery, manifests, yaml_edits
 from gpulab.kube.manifests import Part, entries
 from gpulab.kube.yaml_edits import Edit
 from gpulab.kube.yaml_tree import Malformed, Node, parse
 
-VOLUMES = {installer.SOURCE_VOLUME, installer.TRACER_VOLUME, installer.TRACES_VOLUME}
-VARIABLES = {*installer.INJECTION, *installer.CONTINUOUS, "GPULAB_TRACE_DIR", "GPULAB_RUN"}
+VOLUMES = {delivery.TRACER_VOLUME, delivery.UNPACKED_VOLUME, delivery.TRACES_VOLUME}
+VARIABLES = {*delivery.INJECTION, *delivery.CONTINUOUS, "GPULAB_TRACE_DIR", "GPULAB_RUN"}
 UNDO = "GPULAB_UNDO"
+# Manifests that an earlier release injected are still in clusters and repositories.
+OLD_CONTAINER, OLD_VOLUME = "gpulab-installer", "gpulab-source"
 
 
 class Before(BaseModel):
-    """What cannot be told from an injected pod. The init container carries it, if there is any."""
+    """What cannot be told from an injected pod. One of its containers carries it, if needed."""
 
     own: dict[str, list[str]] = {}  # container: the variables that it set itself
     empty: dict[str, str] = {}  # CONTAINER/KEY or /KEY: how an empty list was spelled
@@ -28,11 +30,6 @@ class Before(BaseModel):
 
 def undo(text: str) -> str:
     return manifests.rewrite(text, lambda document: remove_from(document.text))
-
-
-def installer_of(pod: Part) -> Node | None:
-    named = _named(pod.spec, "initContainers", {installer.INSTALLER})
-    return named[0] if named else None
 
 
 def remove_from(document: str) -> str | None:
@@ -44,9 +41,9 @@ def remove_from(document: str) -> str | None:
     gone: dict[Node, list[Node]] = defaultdict(list)  # a list's items, or a mapping's keys
     written_out = []
     for pod in manifests.pods(root):
-        if not (init := installer_of(pod)):
+        if not manifests.has_tracer(pod.spec):
             continue
-        before = _read_undo_note(init)
+        before = _read_undo_note(pod)
         written_out += before.anchors
         for name, owner, key, names in _additions(pod, before):
             ours, pair = _named(owner, key, names), owner.pair(key)
@@ -70,17 +67,24 @@ def remove_from(document: str) -> str | None:
 
 
 def _additions(pod: Part, before: Before) -> Iterator[tuple[str, Node, str, set[str]]]:
-    yield "", pod.spec, "initContainers", {installer.INSTALLER}
-    yield "", pod.spec, "volumes", VOLUMES
-    for container in [*entries(pod.spec, "containers"), *pod.lone_containers.values()]:
-        if _named(container, "volumeMounts", VOLUMES):
-            name = container.string("name")
-            yield name, container, "env", VARIABLES - set(before.own.get(name, []))
-            yield name, container, "volumeMounts", VOLUMES
+    if any(each.string("name") == OLD_CONTAINER for each in pod.spec.items("initContainers")):
+        yield "", pod.spec, "initContainers", {OLD_CONTAINER}
+    yield "", pod.spec, "volumes", VOLUMES | {OLD_VOLUME}
+    for container in _traced_containers(pod, "containers"):
+        name = container.string("name")
+        yield name, container, "env", {*VARIABLES, UNDO} - set(before.own.get(name, []))
+        yield name, container, "volumeMounts", VOLUMES
 
 
-def _read_undo_note(init: Node) -> Before:
-    notes = _named(init, "env", {UNDO})
+def _traced_containers(pod: Part, *keys: str) -> list[Node]:
+    containers = [each for key in keys for each in pod.spec.items(key)]
+    containers += pod.lone_containers.values()
+    return [each for each in containers if _named(each, "volumeMounts", VOLUMES)]
+
+
+def _read_undo_note(pod: Part) -> Before:
+    carriers = _traced_containers(pod, "containers", "initContainers")
+    notes = [note for each in carriers for note in _named(each, "env", {UNDO})]
     try:
         return Before.model_validate_json(notes[0].string("value")) if notes else Before()
     except ValidationError:
@@ -92,6 +96,6 @@ def _named(owner: Node, key: str, names: set[str]) -> list[Node]:
 
 
 def _is_our_config_map(node: Node) -> bool:
-    ours = installer.labels("installer")
+    ours = delivery.labels(delivery.COMPONENT)
     has_our_labels = all(node.string("metadata", "labels", key) == ours[key] for key in ours)
     return has_our_labels and node.string("kind") == "ConfigMap"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
-from gpulab.kube import gpu_pod, installer
+from gpulab.kube import delivery, gpu_pod
 from gpulab.kube.gpu_offers import Offer
 from gpulab.kube.kubectl import Object
 from gpulab.project import read_sources, workload_sources
@@ -48,6 +48,7 @@ class Training:
     record: Record
     program: list[str]  # what torchrun starts
     offer: Offer
+    payload: delivery.Payload
     is_confined: bool = False
     storage_class: str | None = None
     began: int = field(default_factory=lambda: int(time.time()))
@@ -80,11 +81,9 @@ class Training:
         ]
 
     def config_maps(self) -> list[Object]:
-        tracer = installer.config_map(f"{self.name}-tracer")
-        tracer["metadata"]["labels"][JOB_LABEL] = self.name
         code = {_key(path): text for path, text in workload_sources().items()}
         built_in = self._object("ConfigMap", f"{self.name}-code", data=code)
-        return [tracer, built_in] if self.record.workload.model else [tracer]
+        return [*self._tracer_maps(), *([built_in] if self.record.workload.model else [])]
 
     def secret(self, values: Mapping[str, str]) -> Object:
         return self._object("Secret", f"{self.name}-secrets", stringData=dict(values))
@@ -93,7 +92,7 @@ class Training:
         workload, pod = self.record.workload, self.record.pod
         env = {"PYTHONUNBUFFERED": "1", "GPULAB_SAMPLES": f"{gpu_pod.HOME}/samples"}
         spec = gpu_pod.spec(pod, self.offer, self._command(node), env | workload.env)
-        tracer = installer.Tracer(f"{self.name}-tracer", claim=claim_of(self.name, node))
+        tracer = delivery.Tracer(self._tracer_maps(), claim=claim_of(self.name, node))
         spec = tracer.add_to(spec, _tracer_settings(workload))
         spec["terminationGracePeriodSeconds"] = GRACE_SECONDS
 
@@ -105,20 +104,26 @@ class Training:
             container["envFrom"] = [{"secretRef": {"name": f"{self.name}-secrets"}}]
         if CHECKPOINTS not in (path for _, path in gpu_pod.claims(pod)):
             folder = {"mountPath": CHECKPOINTS, "subPath": "checkpoints"}
-            container["volumeMounts"].append({"name": installer.TRACES_VOLUME, **folder})
+            container["volumeMounts"].append({"name": delivery.TRACES_VOLUME, **folder})
         if workload.model:
             items = [{"key": _key(path), "path": path} for path in workload_sources()]
             code = {"name": f"{self.name}-code", "items": items}
             spec["volumes"].append({"name": "code", "configMap": code})
             container["volumeMounts"].append({"name": "code", "mountPath": WORKLOADS})
         if not pod.volumes:  # it would change the group of every file on the user's own
-            spec["securityContext"] = {"fsGroup": installer.NOBODY}
+            spec["securityContext"] = {"fsGroup": delivery.NOBODY}
         if self.record.nodes > 1:
             peers = {"matchLabels": {JOB_LABEL: self.name}}
             apart = [{"labelSelector": peers, "topologyKey": "kubernetes.io/hostname"}]
             rule = {"requiredDuringSchedulingIgnoredDuringExecution": apart}
             spec["affinity"] = {"podAntiAffinity": rule}
         return gpu_pod.confined(spec) if self.is_confined else spec
+
+    def _tracer_maps(self) -> list[Object]:
+        config_maps = self.payload.config_maps(f"{self.name}-tracer")
+        for each in config_maps:
+            each["metadata"]["labels"] = self._labels
+        return config_maps
 
     def _job(self, node: int) -> Object:
         def on_exit(operator: str, code: int) -> Object:
@@ -165,7 +170,7 @@ class Training:
 
     @property
     def _labels(self) -> dict[str, str]:
-        return installer.labels("training") | {JOB_LABEL: self.name}
+        return delivery.labels("training") | {JOB_LABEL: self.name}
 
     def _object(self, kind: str, name: str, **content: Object) -> Object:
         about = {"name": name, "labels": self._labels}

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 
 from gpulab.errors import INVOKE, GpulabError, HostUnreachable
 from gpulab.kube import driver, new_nodes
-from gpulab.kube.installer import BUILDER_IMAGE, BUILDER_VARIABLE, INSTALLER
 from gpulab.kube.kubectl import Cluster, Forbidden, Object
 from gpulab.progress import OnLine, say
 
@@ -29,14 +28,6 @@ class Obstacle:
 
 
 FIRST = r"\1"
-NO_IMAGE = "InvalidImageName|ImagePullBackOff|ErrImage"
-NO_INSTALLER = Obstacle(
-    f"^{INSTALLER} ({NO_IMAGE})",
-    "the image of the tracer's installer cannot be pulled",
-    f"Set {BUILDER_VARIABLE} to a copy of {BUILDER_IMAGE} that the nodes can pull, or to any image "
-    "with g++ and pip.",
-    60,
-)
 WITHOUT_INSTALLER = (
     f"Its log: kubectl -n {driver.NAMESPACE} logs ds/{driver.installer_name(FIRST)} "
     f"-c {driver.INSTALL_STEP}\n"
@@ -44,9 +35,8 @@ WITHOUT_INSTALLER = (
 )
 # The first that matches explains a sign.
 OBSTACLES = [
-    NO_INSTALLER,
     Obstacle(
-        NO_IMAGE,
+        "InvalidImageName|ImagePullBackOff|ErrImage",
         "its image cannot be pulled",
         "Check --image. A private registry needs --pull-secret, or nodes that may read it.",
         60,
@@ -132,7 +122,6 @@ OBSTACLES = [
         "Check --pool against `kubectl get nodes`, and that the pool can scale up.",
     ),
     Obstacle("FailedCreate", "its pod was refused", LOOK, 120),
-    Obstacle(f"^{INSTALLER} running", "the tracer is being installed"),
     Obstacle("^Pulling", "its image is being pulled"),
     Obstacle("^Unschedulable", "no node fits"),
 ]

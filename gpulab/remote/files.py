@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import shutil
 import sys
 import tarfile
@@ -16,6 +17,16 @@ ARCHIVE_FOLLOWS = b"\ngpulab archive\n"
 def store(name: str, files: dict[str, str]) -> str:
     """Cache these text files, and return their folder."""
     return str(cached(f"files/{name}", files, lambda folder: write_files(folder, files)))
+
+
+def store_binary(name: str, files: dict[str, str]) -> str:
+    """Cache these files, which are given in base64, and return their folder."""
+
+    def write(folder: Path) -> None:
+        for file, content in files.items():
+            (folder / file).write_bytes(base64.b64decode(content))
+
+    return str(cached(f"files/{name}", files, write))
 
 
 def pack(folder: str) -> None:

@@ -10,7 +10,7 @@ import pytest
 
 from gpulab.project import read_sources
 from gpulab.remote.provision import tracer_build
-from playbooks.targets.prepare import TRACER_SOURCES
+from playbooks.targets.portable import TRACER_SOURCES
 from tests import programs
 from tests.support.native import STRICT, TESTS, Build
 
@@ -85,8 +85,7 @@ def test_a_build_on_glibc_2_28_from_header_wheels_needs_nothing_newer(
     monkeypatch.setenv("CUDA_HOME", "/no/toolkit")
     # The headers' path names a build, so they must not move from run to run.
     monkeypatch.setenv("GPULAB_HOME", str(programs.location("wheels").parents[1]))
-    compiler = next(programs.location("old-glibc-compiler").glob("bin/*-g++"))
-    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("CXX", programs.old_glibc_compiler())
     sources = read_sources("native", *TRACER_SOURCES)
     library = tracer_build.build(sources, STRICT)["library"]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from gpulab.errors import GpulabError
-from gpulab.kube.installer import TRACES_VOLUME
+from gpulab.kube.delivery import TRACES_VOLUME
 from gpulab.kube.training_job import JOB_LABEL
 from gpulab.lab import load_balancers, volumes
 from gpulab.lab.gke import ClusterApi, name_of

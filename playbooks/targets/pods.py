@@ -8,7 +8,7 @@ from dataclasses import replace
 from gpulab.errors import GpulabError, HostUnreachable
 from gpulab.hosts.agent import Agent
 from gpulab.hosts.pod import PodHost, loss_of
-from gpulab.kube import gpu_pod, installer
+from gpulab.kube import delivery, gpu_pod
 from gpulab.kube.kubectl import Cluster, Object
 from gpulab.kube.waiting import await_running
 from gpulab.progress import if_interrupted, stage, warn
@@ -45,7 +45,7 @@ def connect(lab: StackLab | None, plan: Plan | None, like: Manifest | None) -> I
     ours, idle = f"{SESSION}={plan.id}", f"after {IDLE_SECONDS // 60} idle minutes"
     with (
         if_interrupted(lambda: clusters.bill_of(lab)),
-        cluster.temporary("pods,configmaps", ours, idle, outlasts_a_break=True),
+        cluster.temporary("pods", ours, idle, outlasts_a_break=True),
     ):
         with stage("Starting the pod") as show:
             name = _find(cluster, ours) or _create(place, plan, pod)
@@ -59,13 +59,12 @@ def manifest(name: str, plan: Plan, pod: Pod, place: Place) -> Object:
     command = ["python3", "-c", source, str(IDLE_SECONDS)]
     # The image's /tmp may be closed to this user, or not executable.
     spec = gpu_pod.spec(pod, place.offer, command, dict.fromkeys(OWN_FOLDERS, gpu_pod.HOME))
-    spec = installer.Tracer(config_map=name).add_to(spec, None)  # each pass has its own settings
 
     passes = (len(plan.passes) or USUAL_PASSES) + plan.repeats - 1
     longest = min(SET_UP_SECONDS + passes * plan.timeout_seconds, 2**31 - 1)
     spec["activeDeadlineSeconds"] = place.lab.run_limit_seconds if place.lab else longest
     spec["terminationGracePeriodSeconds"] = 5
-    about = gpu_pod.metadata(installer.labels("profile") | {SESSION: plan.id})
+    about = gpu_pod.metadata(delivery.labels("profile") | {SESSION: plan.id})
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, **about}, "spec": spec}
 
 
@@ -92,13 +91,10 @@ def _find(cluster: Cluster, labels: str) -> str | None:
 
 def _create(place: Place, plan: Plan, pod: Pod) -> str:
     cluster, name = place.cluster, f"gpulab-profile-{secrets.token_hex(4)}"
-    wanted, sources = manifest(name, plan, pod, place), installer.config_map(name)
+    wanted = manifest(name, plan, pod, place)
     if gpu_pod.needs_confining(cluster, wanted["spec"]):
         wanted["spec"] = gpu_pod.confined(wanted["spec"])
-    sources["metadata"]["labels"][SESSION] = plan.id
-    cluster.create(sources)
     made = cluster.create(wanted)
-    gpu_pod.set_owner(cluster, made, [sources])
     place.wake_for(made)
     return name
 

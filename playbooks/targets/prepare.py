@@ -1,6 +1,6 @@
 """What a session needs in the host's cache: environments and the tracer. Each is made once."""
 
-import tempfile
+import base64
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,16 +11,16 @@ from packaging.utils import canonicalize_name
 
 from gpulab.common.cache import digest
 from gpulab.errors import INVOKE, GpulabError, HostUnreachable
-from gpulab.hosts.pod import PodHost
-from gpulab.kube import installer
-from gpulab.progress import say, stage, warn
+from gpulab.progress import stage, warn
 from gpulab.project import read_sources
-from gpulab.remote.provision import apt, tracer_build
+from gpulab.remote import files
+from gpulab.remote.provision import apt, smoke_test, tracer_build
 from gpulab.remote.workspace import venvs
 from gpulab.session.manifest import Workload
+from playbooks.targets import portable
+from playbooks.targets.portable import TRACER_SOURCES
 from playbooks.targets.target import Target, facts_of
 
-TRACER_SOURCES = ("src/*", "exports.map")
 SAMPLER_SOURCES = (
     *(f"src/{name}.cpp" for name in ("sampler*", "format", "guest", "recorder", "segments")),
     *("src/*.h", "exports.map"),
@@ -120,21 +120,32 @@ def _versions(pins: Sequence[str]) -> dict[str, str]:
 
 def build_tracer(target: Target, compiler: str | None = None) -> dict[str, str]:
     """Build the tracer if need be, and return its path on the host and what it was built from."""
-    sources, host = read_sources("native", *TRACER_SOURCES), target.agent.host
-    if isinstance(host, PodHost):
-        with tempfile.TemporaryFile() as unused:
-            is_installed = not host.run(["test", "-e", installer.LIBRARY], [], unused, say)
-        if is_installed:
-            built = {"source_hash": digest(sources), "compiler": installer.BUILDER_IMAGE}
-            return {"library": installer.LIBRARY, **built}
-        if not target.facts.has_compiler:
-            raise GpulabError(
-                "The pod's init container could not build the tracer, and the image has no g++.",
-                "Let the pod reach Python's package index, or use an image with g++ and CUDA.",
-                host.cluster.logs(host.pod, installer.INSTALLER),
-            )
+    sources = read_sources("native", *TRACER_SOURCES)
+    if target.pod:
+        try:
+            return _send_tracer(target) | {"source_hash": digest(sources)}
+        except GpulabError as error:
+            if isinstance(error, HostUnreachable) or not target.facts.has_compiler:
+                raise
+            warn(f"{error.cause} So the tracer is built in the pod.")
     with target.stage("Building the tracer") as show:
         return target.agent.follow(show, tracer_build.build, sources=sources, compiler=compiler)
+
+
+def _send_tracer(target: Target) -> dict[str, str]:
+    """Give a pod the tracer that this machine built, with a libcupti in case its image has none."""
+    built = portable.payload(target.facts.machine)
+    libraries = dict(built.libraries)
+    drivers = [int(gpu.driver.partition(".")[0]) for gpu in target.facts.gpus]
+    cuda = "13" if min(drivers) >= smoke_test.FIRST_CUDA_13_DRIVER else "12"
+    try:
+        libraries |= portable.libcupti(target.facts.machine, cuda)
+    except GpulabError as error:
+        warn(f"{error.cause} So the image needs a libcupti of its own, as PyTorch's has.")
+    encoded = {name: base64.b64encode(content).decode() for name, content in libraries.items()}
+    with stage("Sending the tracer"):
+        folder = target.agent.call(files.store_binary, "tracer", encoded)
+    return {"library": f"{folder}/{tracer_build.LIBRARY}", "compiler": built.compiler}
 
 
 def build_sampler(target: Target) -> str | None:

@@ -19,7 +19,7 @@ from gpulab.remote.machine.live_mig import Layout
 from gpulab.remote.provision import apt, boot, perf_events, smoke_test, survey
 from gpulab.remote.provision.perf_events import MOST_PARANOIA
 from gpulab.session.manifest import HostFacts
-from playbooks.targets.prepare import TRACER_SOURCES
+from playbooks.targets.portable import TRACER_SOURCES
 from playbooks.targets.reboot import reboot
 from playbooks.targets.target import Target, facts_of
 

@@ -1,7 +1,7 @@
-"""Injected pods on a real GPU: their own commands, as local processes, init container first."""
+"""Injected pods on a real GPU: their own commands, as local processes."""
 
-import base64
 import os
+import platform
 import re
 import subprocess
 from pathlib import Path
@@ -12,12 +12,13 @@ from gpulab import open_session
 from gpulab.hosts.local import LocalHost
 from gpulab.hosts.traced_pods import TracedPod
 from gpulab.kube import manifests
-from gpulab.kube.injection import Choices, inject
-from gpulab.kube.installer import Tracer
+from gpulab.kube.injection import inject
 from gpulab.kube.yaml_tree import parse
 from gpulab.project import project_root
 from gpulab.session.manifest import Manifest, Workload
 from playbooks import capture
+from playbooks.targets import portable
+from tests.support.payloads import choices_of, for_another_machine, mount
 from tests.support.sessions import column, count, read
 
 EXAMPLES = project_root() / "k8s/examples"
@@ -32,7 +33,7 @@ class LocalPod:
         text = inject((EXAMPLES / example).read_text(), choices).text
         documents = [parse(document.text) for document in manifests.split(text)]
         (self.spec,) = [pod.spec.data() for each in documents for pod in manifests.pods(each)]
-        (self.config_map,) = [each.data() for each in documents if each.get("binaryData")]
+        self.config_maps = [each.data() for each in documents if each.get("binaryData")]
         self.root, self.main = root, self.spec["containers"][0]
         self.env = os.environ | {
             each["name"]: self.place(each.get("value", "run")) for each in self.main["env"]
@@ -42,15 +43,6 @@ class LocalPod:
     def place(self, text):
         text = re.sub(r"^/workloads", str(project_root() / "workloads"), text)
         return re.sub(r"(^| )(/gpulab/|/home/)", rf"\1{self.root}\2", text)
-
-    def install(self):
-        source = self.root / "gpulab/source"
-        source.mkdir(parents=True)
-        for name, text in self.config_map["data"].items():
-            (source / name).write_text(text)
-        for name, text in self.config_map["binaryData"].items():
-            (source / name).write_bytes(base64.b64decode(text))
-        subprocess.run([*map(self.place, self.spec["initContainers"][0]["command"])], check=True)
 
     def start(self, *arguments, **variables):
         argv = [*map(self.place, self.main["command"]), *arguments]
@@ -63,14 +55,15 @@ class LocalPod:
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    pod = LocalPod("server.yaml", tmp_path_factory.mktemp("pod"), Choices())
-    pod.install()
-    return pod
+def built():
+    return portable.payload(platform.machine())
 
 
-def test_a_running_server_gives_a_session_each_time_with_the_installers_cupti(server, tmp_path):
-    cupti = server.place("/gpulab/tracer/libcupti.so.13")
+def test_a_running_server_gives_a_session_each_time_with_the_delivered_cupti(tmp_path):
+    choices = choices_of(portable.payload(platform.machine(), cupti="13"))
+    server = LocalPod("server.yaml", tmp_path, choices)
+    mount(server.config_maps, tmp_path / "gpulab")
+    cupti = server.place("/gpulab/unpacked/libcupti.so.13")
     server.main["command"][-1] = server.main["command"][-1].replace(
         "while True", "print(flush=True)\nwhile True"
     )
@@ -94,9 +87,11 @@ def test_a_running_server_gives_a_session_each_time_with_the_installers_cupti(se
             process.kill()
 
 
-def test_the_cronjob_leaves_sampled_steps_on_its_claim(server):
-    choices = Choices(Tracer(claim="traces"), {"GPULAB_DURATION": "1s", "GPULAB_EVERY": "2s"})
-    job = LocalPod("mnist-cronjob.yaml", server.root, choices)
+def test_the_cronjob_leaves_sampled_steps_on_its_claim(built, tmp_path):
+    windows = {"GPULAB_DURATION": "1s", "GPULAB_EVERY": "2s"}
+    choices = choices_of(built, claim="traces", settings=windows)
+    job = LocalPod("mnist-cronjob.yaml", tmp_path, choices)
+    mount(job.config_maps, tmp_path / "gpulab")
     process = job.start("--duration=5", "--data=synthetic")
     _, complaints = process.communicate(timeout=120)
     session = read(job.traces)
@@ -107,11 +102,18 @@ def test_the_cronjob_leaves_sampled_steps_on_its_claim(server):
     assert count(session, "kernels") > 1000
 
 
-def test_a_pod_whose_installer_failed_runs_untraced_and_in_silence(tmp_path):
-    pod = LocalPod("server.yaml", tmp_path, Choices())
+@pytest.mark.parametrize("trouble", ["no ConfigMaps", "another machine", "a lost part"])
+def test_a_pod_whose_tracer_did_not_arrive_runs_untraced(built, tmp_path, trouble):
+    choices = choices_of(for_another_machine(built) if trouble == "another machine" else built)
+    pod = LocalPod("server.yaml", tmp_path, choices)
+    arriving = {"no ConfigMaps": [], "a lost part": pod.config_maps[:-1]}
+    mount(arriving.get(trouble, pod.config_maps), tmp_path / "gpulab")
     pod.main["command"][-1] = (
         "import torch; torch.cuda.nvtx.range_push('a'); print(torch.ones(3).cuda().sum().item())"
     )
     process = pod.start()
+    output, complaints = process.communicate(timeout=120)
 
-    assert (*process.communicate(timeout=120), process.returncode) == ("3.0\n", "", 0)
+    assert (output, process.returncode) == ("3.0\n", 0), complaints
+    assert ("ConfigMaps is missing" in complaints) if trouble == "a lost part" else not complaints
+    assert not pod.traces.exists()

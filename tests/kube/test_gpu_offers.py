@@ -28,3 +28,12 @@ def test_the_nodes_of_nvidia_s_own_plugin_are_understood():
     assert gpu_offers.choose(offers, None, 1, None).selector == {"nvidia.com/gpu.product": "H100"}
     with pytest.raises(GpulabError, match="Did you mean H100"):
         gpu_offers.choose(offers, "H10", 1, None)
+
+
+def test_an_offer_has_the_architecture_of_its_nodes():
+    labels = {"nvidia.com/gpu.product": "GH200", "kubernetes.io/arch": "arm64"}
+    status = {"allocatable": {gpu_offers.GPU: "1"}}
+
+    (offer,) = gpu_offers.of_nodes([{"metadata": {"labels": labels}, "spec": {}, "status": status}])
+
+    assert offer.architecture == "arm64"

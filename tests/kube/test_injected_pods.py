@@ -1,13 +1,13 @@
 """Injected pods on the real control plane, from `kubectl apply` to a session."""
 
 import json
+import platform
 import re
-import shlex
-import shutil
 import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -17,15 +17,15 @@ from gpulab import open_session
 from gpulab.errors import GpulabError
 from gpulab.hosts import traced_pods
 from gpulab.hosts.trace_files import trace_files
-from gpulab.kube import installer, waiting
+from gpulab.kube import delivery
 from gpulab.kube.claims import reader_pod
-from gpulab.kube.injection import Choices, inject
-from gpulab.kube.installer import Tracer
+from gpulab.kube.injection import inject
 from gpulab.project import project_root
 from playbooks.capture import capture, record
+from playbooks.targets import portable
 from tests.support.machine import until
 from tests.support.manifests import WORKLOADS, restricted_spec, workload
-from tests.support.native import STRICT
+from tests.support.payloads import choices_of, for_another_machine
 from tests.support.sessions import column
 from tests.support.stories import story
 
@@ -71,21 +71,6 @@ def gpu(bed, plain_build):
     bed.kubelet.images["app:1"] = plain_build.gpu_variables | {"PATH": "/nowhere"}
 
 
-@pytest.fixture(scope="module")
-def image_files(plain_build, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("image")
-    shutil.copy(plain_build.tracer, folder)
-    source = project_root() / "k8s/installer/courier.cpp"
-    subprocess.run(["g++", "-std=c++17", *STRICT, source, "-o", folder / "courier"], check=True)
-    return folder
-
-
-@pytest.fixture
-def prebuilt(bed, gpu, image_files):
-    """What the Dockerfile's image holds."""
-    bed.kubelet.mounts[installer.PREBUILT] = image_files
-
-
 def test_every_kind_is_valid_and_as_restricted_as_it_was(bed):
     bed.only_schedule()
     bed.restrict()
@@ -94,13 +79,13 @@ def test_every_kind_is_valid_and_as_restricted_as_it_was(bed):
     examples = [(EXAMPLES / name).read_text() for name in ("server.yaml", "mnist-cronjob.yaml")]
     text = "---\n".join([yaml.safe_dump_all(originals), *examples])
     # Volcano's own kind is not installed, so its template goes into a Job.
-    volcano = inject(yaml.safe_dump(workload("VolcanoJob")), Choices(Tracer(IMAGE, IMAGE, "c")))
-    template = yaml.safe_load(volcano.text)["spec"]["tasks"][1]["template"]
+    volcano = inject(yaml.safe_dump(workload("VolcanoJob")), choices_of(claim="c"))
+    template = list(yaml.safe_load_all(volcano.text))[-1]["spec"]["tasks"][1]["template"]
     others = [workload("Job", template["spec"]), reader_pod("c", IMAGE, "l4")]
 
-    for tracer in (Tracer(claim="traces"), Tracer(image=IMAGE)):
-        injected = list(yaml.safe_load_all(inject(text, Choices(tracer)).text))
-        assert json.dumps(injected).count(f'"{installer.INSTALLER}"') == len(kinds) + 2
+    for claim in ("traces", None):
+        injected = list(yaml.safe_load_all(inject(text, choices_of(claim=claim)).text))
+        assert json.dumps(injected).count('"projected"') == len(kinds) + 2
         assert bed.validate(*injected, *others) == ""
 
 
@@ -111,53 +96,49 @@ def test_a_pod_that_fills_a_quota_still_fits_it_and_keeps_its_class_of_service(b
     bed.api("POST", quotas, {"metadata": {"name": "tight"}, "spec": {"hard": hard}})
     until(lambda: bed.api("GET", f"{quotas}/tight")["status"].get("used"), seconds=180)
 
-    apply(bed, workload("Pod"), Choices())
+    apply(bed, workload("Pod"), choices_of())
 
     assert bed.pods()[0]["status"]["qosClass"] == "Guaranteed"
     assert bed.node_of("app")
 
 
+def test_kubectl_apply_takes_the_parts_even_with_a_libcupti_and_takes_them_again(bed, payload):
+    bed.only_schedule()
+    libraries = payload.libraries | portable.libcupti(platform.machine(), "13")
+    text = yaml.safe_dump(workload("Deployment"))
+    injected = inject(text, choices_of(replace(payload, libraries=libraries))).text
+
+    first, second = (bed.cluster.run("apply", "--filename=-", stdin=injected) for _ in range(2))
+
+    assert first.count(" created") == injected.count("\nkind: ") > 20
+    assert len(re.findall("configmap/.* unchanged", second)) == injected.count("kind: ConfigMap")
+
+
 @story
-def deployment(record, bed, gpu, tmp_path, monkeypatch, capsys):
-    """The real installer builds a tracer in a restricted pod, which is then captured."""
-    monkeypatch.setattr(installer, "PATIENCE_SECONDS", 1500)  # this machine may be busy
+def deployment(record, bed, gpu, payload, tmp_path, monkeypatch):
+    """A restricted pod, whose image has no programs on its PATH, is injected and captured."""
     bed.restrict()
     own = [{"name": "GPULAB_DELAY", "value": "1h"}]  # so all that is recorded was asked for
-    compiler = tmp_path / "g++"  # the optimiser would only add time
-    compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
-    compiler.chmod(0o755)
-    bed.kubelet.images[installer.BUILDER_IMAGE] = {"CXX": str(compiler)}
-    apply(bed, workload("Deployment", python(SERVER, env=own)), Choices())
+    apply(bed, workload("Deployment", python(SERVER, env=own)), choices_of(payload))
     until(bed.pods, seconds=180)
     with monkeypatch.context() as patch:
         patch.setattr(traced_pods, "CUDA_SECONDS", 0)
-        patch.setattr(waiting, "FIRST_POLL_SECONDS", 5)
         record.too_early = refusal("deployment/app", tmp_path)
-    record.said_meanwhile = capsys.readouterr().err
 
-    (pod,) = bed.pods()
-    running = bed.kubelet.pod(bed.namespace, pod["metadata"]["name"])
-    record.installers_log = log_of(bed, pod, installer.INSTALLER)
-    record.built = {path.name for path in running.volume(installer.TRACER_VOLUME).iterdir()}
-
-    (running.volume(installer.TRACES_VOLUME) / "go").touch()
+    (record.pod,) = bed.pods()
+    running = bed.kubelet.pod(bed.namespace, record.pod["metadata"]["name"])
+    (running.volume(delivery.TRACES_VOLUME) / "go").touch()
     record.summary = capture("deploy/app", "1", out=str(tmp_path / "live"))
     record.folder = tmp_path / "live"
     record.exit_code = running.containers["app"].exit_code
 
 
-def test_capture_waits_for_the_installer_and_says_so(deployment):
-    assert "is waiting: the tracer is being installed" in deployment.said_meanwhile
+def test_an_injected_pod_runs_only_its_own_image(deployment):
+    assert re.findall(r'"image": "(.*?)"', json.dumps(deployment.pod["spec"])) == ["app:1"]
 
 
 def test_capture_names_a_program_that_has_not_started_cuda(deployment):
     assert "has not started CUDA yet" in deployment.too_early
-
-
-def test_the_installer_builds_a_tracer_and_clears_up(deployment):
-    assert deployment.installers_log.endswith("the tracer is installed.\n")
-    assert {"courier", "libcupti.so.13", "libgpulab.so"} <= deployment.built
-    assert ".work" not in deployment.built
 
 
 def test_capture_gets_a_session_from_a_running_pod(deployment):
@@ -176,12 +157,12 @@ def test_a_captured_pod_runs_on(deployment):
     assert deployment.exit_code is None
 
 
-def test_a_claim_gives_all_pods_of_the_newest_run_and_no_others(bed, prebuilt, tmp_path):
+def test_a_claim_gives_all_pods_of_the_newest_run_and_no_others(bed, gpu, payload, tmp_path):
     bed.add_claim("traces")
     for name in ("older", "newest"):
         job = workload("Job", python(BATCH, name), name=name)
         job["spec"] |= {"completions": 2, "parallelism": 2} if name == "newest" else {}
-        apply(bed, job, Choices(Tracer(image=IMAGE, claim="traces"), settings={}))
+        apply(bed, job, choices_of(payload, claim="traces", settings={}))
         status = f"/apis/batch/v1/namespaces/{bed.namespace}/jobs/{name}"
         until(lambda s=status: bed.api("GET", s)["status"].get("completionTime"), seconds=180)
 
@@ -212,13 +193,13 @@ def test_a_claim_is_read_on_any_node_that_can_attach_it(bed, storage_class, pool
 
 
 def test_a_running_job_gives_each_of_its_pods_once_though_they_share_a_folder(
-    bed, prebuilt, tmp_path, monkeypatch
+    bed, gpu, payload, tmp_path, monkeypatch
 ):
     disk = bed.add_claim("traces", "ReadWriteMany")
     (disk / "go").touch()
     job = workload("Job", python(SERVER))
     job["spec"] |= {"completions": 2, "parallelism": 2}
-    apply(bed, job, Choices(Tracer(image=IMAGE, claim="traces")))
+    apply(bed, job, choices_of(payload, claim="traces"))
     until(lambda: [pod["status"]["phase"] for pod in bed.pods()] == ["Running"] * 2, seconds=180)
     until(lambda: all("serving" in log_of(bed, pod, "app") for pod in bed.pods()), seconds=180)
 
@@ -239,51 +220,41 @@ def test_a_running_job_gives_each_of_its_pods_once_though_they_share_a_folder(
     assert int(request.read_text()) <= time.time() * 1000
 
 
-def test_capture_repeats_why_a_tracer_gave_up(bed, prebuilt, tmp_path):
+def test_capture_repeats_why_a_tracer_gave_up(bed, gpu, payload, tmp_path):
     own = [{"name": "GPULAB_EVERY", "value": "daily"}]
     pod = workload("Pod", python(f"{BATCH}; import time; time.sleep(999)", "k", env=own))
-    apply(bed, pod, Choices(Tracer(image=IMAGE)))
+    apply(bed, pod, choices_of(payload))
     bed.pod_in("Running")
     until(lambda: log_of(bed, pod, "app"))
 
     assert "gave up.\ngpulab tracer: GPULAB_EVERY=daily" in refusal("pod/app", tmp_path)
 
 
-@pytest.mark.parametrize("trouble", ["no ConfigMap", "no PyPI", "a hang"])
-def test_a_failed_installer_leaves_the_program_running_and_capture_says_why(
-    bed, gpu, tmp_path, monkeypatch, trouble
+@pytest.mark.parametrize(
+    ("trouble", "explanation"),
+    [
+        ("no ConfigMaps", "The tracer did not reach pod/app"),
+        ("another machine", "(?s)The tracer did not reach pod/app.*--arch arm64"),
+        ("a lost part", "(?s)gave up.*one of its ConfigMaps is missing"),
+        ("no libcupti", "(?s)The image has no libcupti.*--cupti 12"),
+    ],
+)
+def test_a_failed_delivery_leaves_the_program_running_and_capture_says_why(
+    bed, gpu, payload, tmp_path, trouble, explanation
 ):
-    if trouble == "a hang":
-        monkeypatch.setattr(installer, "PATIENCE_SECONDS", 1)
     pod = workload("Pod", python(f"{BATCH}; sys.stdout.flush(); import time; time.sleep(999)", "k"))
-    config_map, pod = yaml.safe_load_all(inject(yaml.safe_dump(pod), Choices()).text)
-    bed.kubelet.images[installer.BUILDER_IMAGE] = {"PIP_FIND_LINKS": str(tmp_path)}
-    if trouble == "a hang":
-        config_map["data"]["install.sh"] = "sleep 999"
-    if trouble != "no ConfigMap":
-        bed.api("POST", f"{bed.path}/configmaps", config_map)
-    bed.api("POST", f"{bed.path}/pods", pod)
+    choices = choices_of(for_another_machine(payload) if trouble == "another machine" else payload)
+    *config_maps, pod = yaml.safe_load_all(inject(yaml.safe_dump(pod), choices).text)
+    if trouble == "no libcupti":  # this machine may have one, which a search would find
+        bed.kubelet.images["app:1"] |= {"GPULAB_CUPTI": "/nowhere/libcupti.so.13"}
+    arriving = {"no ConfigMaps": [], "a lost part": config_maps[:-1]}.get(trouble, config_maps)
+    bed.cluster.create_all([*arriving, pod])
     bed.pod_in("Running")
-    until(lambda: log_of(bed, pod, "app") == "done\n")
+    until(lambda: log_of(bed, pod, "app").endswith("done\n"))
 
-    message = refusal("pod/app", tmp_path)
-    evidence = {"no ConfigMap": "install.sh", "no PyPI": "nvidia-cuda-cupti", "a hang": "TERM"}
-    assert "The tracer was not installed in pod/app" in message
-    assert evidence[trouble] in message
-
-
-def test_capture_gives_the_way_out_when_the_installer_s_image_cannot_be_pulled(bed, gpu, tmp_path):
-    bed.kubelet.images[installer.BUILDER_IMAGE] = None
-    bed.kubelet.images["app:1"] |= {"PATH": str(tmp_path)}
-    (tmp_path / "sh").symlink_to("/bin/sh")
-    apply(bed, workload("Job", python(BATCH, "k")), Choices())
-    until(bed.pods, seconds=180)
-
-    message = refusal("job/app", tmp_path)
-    assert "cannot start: the image of the tracer's installer cannot be pulled" in message
-    subprocess.run(shlex.split(re.search("kubectl set image .*", message)[0]), check=True)
-
-    assert log_of(bed, bed.pod_in("Succeeded"), "app") == "done\n"
+    with pytest.raises(GpulabError, match=explanation):
+        capture("pod/app", "1", out=str(tmp_path / "out"))
+    assert bed.kubelet.container(bed.namespace, "app", "app").exit_code is None
 
 
 def test_capture_says_what_is_missing(bed, tmp_path):
@@ -305,7 +276,7 @@ def test_the_cronjob_waits_for_its_user_and_its_instructions_work(bed, tmp_path)
     text = (EXAMPLES / "mnist-cronjob.yaml").read_text()
     create = next(line for line in text.splitlines() if "create configmap" in line).split()[2:]
     subprocess.run(bed.cluster.command(*create), cwd=project_root(), check=True)
-    bed.cluster.run("apply", "--filename=-", stdin=inject(text, Choices()).text)
+    bed.cluster.run("apply", "--filename=-", stdin=inject(text, choices_of()).text)
 
     assert bed.cluster.get("cronjob", "mnist")["spec"]["suspend"] is True
     assert "still suspended?" in refusal("pvc/mnist-traces", tmp_path)

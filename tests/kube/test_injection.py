@@ -1,12 +1,12 @@
 """`invoke inject` on manifests as people write them. PyYAML, which reads YAML 1.1, is the judge."""
 
-import copy
 import io
 import json
 import os
 import re
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -14,17 +14,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpulab.errors import GpulabError
-from gpulab.kube import installer
-from gpulab.kube.injection import Choices, inject
-from gpulab.kube.installer import Tracer
-from gpulab.kube.removal import undo
-from gpulab.project import project_root, read_sources
-from gpulab.remote.provision import tracer_build
+from gpulab.kube import delivery
+from gpulab.kube.delivery import Tracer
+from gpulab.kube.injection import inject
+from gpulab.kube.removal import UNDO, undo
+from gpulab.project import project_root
 from playbooks import inject as playbook
+from playbooks.targets import portable
+from playbooks.targets.pod_flags import NAME
+from tests import programs
 from tests.support.manifests import WORKLOADS, pod_specs, workload
-from tests.support.sessions import invoke
+from tests.support.payloads import TINY, choices_of
+from tests.support.sessions import FIXTURES, invoke
 
-PREBUILT = Choices(Tracer(image="registry.example/tracer:1"))
+CHOICES = choices_of()
 SERVER = project_root() / "k8s/examples/server.yaml"
 HEAD = "apiVersion: v1\nkind: Pod\nmetadata: {name: p}\nspec:\n"
 GPU = "resources: {limits: {nvidia.com/gpu: 1}}"
@@ -68,21 +71,24 @@ def variables(container):
     return {each["name"]: each.get("value") for each in container.get("env") or []}
 
 
-def check(text, choices=PREBUILT, load=load):
+def check(text, choices=CHOICES, load=load):
     """Containers named cpu and the rest stay as they were, and all the others are traced."""
     injected = inject(text, choices).text
     assert inject(injected, choices).text == injected
     assert undo(injected) == text
 
     expected, found = load(text), load(injected)
-    found = [each for each in found if "binaryData" not in (each or {})]
+    config_maps = [each for each in found if "binaryData" in (each or {})]
+    found = [each for each in found if each not in config_maps]
     for before, after in zip(pod_specs(expected), pod_specs(found), strict=True):
         traced = [each for each in before["containers"] if each["name"] != "cpu"]
-        for init in after["initContainers"][-1:]:
-            init.pop("env", None)
-        source = after["volumes"][-1].get("configMap", {}).get("name")
-        tracer = Tracer(source, choices.tracer.image)
-        additions = [(before, copy.deepcopy(tracer.for_pod(before, traced[0])))]
+        for container in after["containers"]:
+            if UNDO in variables(container):
+                container["env"].pop()
+        names = [each["configMap"]["name"] for each in after["volumes"][-3]["projected"]["sources"]]
+        own_maps = {each["metadata"]["name"]: each for each in config_maps}
+        tracer = Tracer([own_maps[name] for name in names])
+        additions = [(before, tracer.for_pod())]
         additions += [(c, tracer.for_container(c["name"], choices.settings)) for c in traced]
         for owner, lists in additions:
             for key, items in lists.items():
@@ -93,7 +99,10 @@ def check(text, choices=PREBUILT, load=load):
     return injected
 
 
-def run(text, monkeypatch, **flags):
+def run(text, monkeypatch, builds=None, **flags):
+    """Run the playbook with a tiny tracer, and note in `builds` which ones it asks for."""
+    builds = [] if builds is None else builds
+    monkeypatch.setattr(portable, "payload", lambda *wanted: builds.append(wanted) or TINY)
     content = text if isinstance(text, bytes) else text.encode()
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
     with redirect_stdout(io.TextIOWrapper(io.BytesIO())) as output:
@@ -101,18 +110,17 @@ def run(text, monkeypatch, **flags):
     return output.buffer.getvalue().decode()
 
 
-def test_the_command_only_adds_lines_and_reads_a_pipe():
+@pytest.mark.linux
+def test_the_command_only_adds_lines_and_reads_a_pipe(payload):
     original = SERVER.read_text()
-    mirror = "registry.example.com/manylinux:1"
-    injected = invoke(
-        "inject", "-", input=original, env=os.environ | {"GPULAB_BUILDER_IMAGE": mirror}
-    )
+    architecture = "arm64" if programs.MACHINE == "aarch64" else "amd64"
+    env = os.environ | {"CXX": programs.old_glibc_compiler()}
+    injected = invoke("inject", "-", "--arch", architecture, input=original, env=env)
 
     remaining = iter(injected.stdout.splitlines())
     assert all(line in remaining for line in original.splitlines())
-    assert injected.stdout == check(original, Choices()).replace(installer.BUILDER_IMAGE, mirror)
+    assert injected.stdout == check(original, choices_of(payload))
     assert "deployment/server: added the tracer to server" in injected.stderr
-    assert f"only on nodes that can pull {mirror}" in injected.stderr
     assert "invoke capture deployment/server" in injected.stderr
 
 
@@ -132,10 +140,11 @@ def test_json_stays_json_and_gets_its_config_map_first(indent):
 
     items = [workload("Job"), workload("Deployment", namespace="ml")]
     text = json.dumps({"apiVersion": "v1", "kind": "List", "items": items}, indent=indent)
-    *config_maps, _ = load_stream(check(text, Choices(), load_stream))
+    *config_maps, _ = load_stream(check(text, load=load_stream))
 
-    places = [(each["metadata"]["name"], each["metadata"].get("namespace")) for each in config_maps]
-    assert places == [("gpulab-job-app", None), ("gpulab-deployment-app", "ml")]
+    about = [each["metadata"] for each in config_maps]
+    places = [(each["name"].rsplit("-", 2)[0], each.get("namespace")) for each in about]
+    assert places == [("gpulab-job-app", None)] * 2 + [("gpulab-deployment-app", "ml")] * 2
 
 
 WORDS = st.text("ab:#-'\"{}[],&*|> \n\té😀01", max_size=8) | st.sampled_from(["on", "~", "1_0"])
@@ -182,7 +191,7 @@ def test_any_manifest_gains_the_tracer_and_nothing_else(text):
 def test_a_damaged_manifest_is_refused_clearly_or_comes_back_exactly(text, at, cut, junk):
     damaged = text[: at % len(text)] + junk + text[at % len(text) + cut :]
     try:
-        injected = inject(damaged, PREBUILT).text
+        injected = inject(damaged, CHOICES).text
     except GpulabError as error:
         assert error.cause.startswith("Line ")
     else:
@@ -191,7 +200,7 @@ def test_a_damaged_manifest_is_refused_clearly_or_comes_back_exactly(text, at, c
 
 def test_undo_keeps_later_edits_and_works_on_what_the_cluster_returns():
     original = SPELLINGS["own variables"]
-    (pod,) = load(inject(original, PREBUILT).text)
+    *_, pod = load(inject(original, CHOICES).text)
     (expected,) = load(original)
     for each in (pod, expected):
         each["spec"]["containers"][0]["env"].append({"name": "LATER"})
@@ -204,28 +213,29 @@ def test_undo_keeps_later_edits_and_works_on_what_the_cluster_returns():
 def test_flags_replace_an_earlier_injection_and_no_flags_keep_it(monkeypatch):
     first = run(ONE, monkeypatch, claim="on", duration="0.25s", every="1 min", max_disk="2Gi")
     assert run(first, monkeypatch) == first
-    spec = load(first)[1]["spec"]
-    assert spec["volumes"][1]["persistentVolumeClaim"] == {"claimName": "on"}
+    spec = load(first)[-1]["spec"]
+    assert spec["volumes"][-1]["persistentVolumeClaim"] == {"claimName": "on"}
     settings = {"GPULAB_DURATION": "250ms", "GPULAB_EVERY": "60s", "GPULAB_MAX_DISK": "2Gi"}
     assert settings.items() < variables(spec["containers"][0]).items()
 
-    (pod,) = load(run(first.encode("utf-16"), monkeypatch, image="mine:1", duration="all"))
-    assert [each["image"] for each in pod["spec"]["initContainers"]] == ["mine:1"]
-    assert not installer.SCHEDULE & variables(pod["spec"]["containers"][0]).keys()
+    *_, pod = load(run(first.encode("utf-16"), monkeypatch, duration="all"))
+    assert "emptyDir" in pod["spec"]["volumes"][-1]
+    assert not delivery.SCHEDULE & variables(pod["spec"]["containers"][0]).keys()
     assert run(first, monkeypatch, undo=True) == ONE
 
 
 def test_a_window_of_the_users_own_gets_no_schedule_which_would_switch_the_tracer_off():
     text = f"{ONE}    env: [{{name: GPULAB_CAPTURE, value: profiler-api}}]\n"
-    outcome = inject(text, PREBUILT)
+    outcome = inject(text, CHOICES)
 
-    assert not installer.SCHEDULE & variables(load(outcome.text)[0]["spec"]["containers"][0]).keys()
+    (container,) = load(outcome.text)[-1]["spec"]["containers"]
+    assert not delivery.SCHEDULE & variables(container).keys()
     assert outcome.cautions == ["a in pod/p keeps its own GPULAB_CAPTURE."]
 
 
 def test_a_sidecar_with_a_gpu_is_pointed_out():
     sidecar = f"  initContainers:\n  - name: model\n    restartPolicy: Always\n    {GPU}\n"
-    outcome = inject(ONE + sidecar, PREBUILT)
+    outcome = inject(ONE + sidecar, CHOICES)
 
     assert outcome.traced == [("pod/p", "a")]
     assert [each.split(",")[0] for each in outcome.cautions] == ["model in pod/p asks for a GPU"]
@@ -235,7 +245,7 @@ def test_a_named_container_is_traced_alone_and_other_kinds_are_pointed_out(monke
     other = f"apiVersion: kubeflow.org/v1\nkind: Job\nmetadata: {{name: k}}\nspec: {{{GPU}}}\n"
     injected = run(f"{ONE}  - name: b\n---\n{other}", monkeypatch, containers=["b"])
 
-    assert ["env" in each for each in load(injected)[1]["spec"]["containers"]] == [False, True]
+    assert ["env" in each for each in load(injected)[-2]["spec"]["containers"]] == [False, True]
     assert injected.endswith(other)
     assert "Job k asks for a GPU, but" in capsys.readouterr().err
 
@@ -263,6 +273,8 @@ REFUSED = {
     "shorter than --every": (ONE, {"duration": "30s"}),
     "--max-disk cannot be": (ONE, {"max_disk": "500"}),
     "--claim cannot be": (ONE, {"claim": "pvc/traces"}),
+    "--cupti cannot be": (ONE, {"cupti": "11"}),
+    "--arch cannot be": (ONE, {"arch": "x86"}),
 }
 
 
@@ -273,10 +285,42 @@ def test_bad_input_is_refused_with_its_cause(message, monkeypatch):
         run(text, monkeypatch, **flags)
 
 
-def test_the_installer_and_the_dockerfile_build_as_every_host_does():
-    files = read_sources("k8s", "Dockerfile", "installer/install.sh")
+@pytest.mark.parametrize(
+    ("selector", "flags", "built"),
+    [
+        ("{}", {}, ("x86_64", None)),
+        ("{kubernetes.io/arch: arm64}", {}, ("aarch64", None)),
+        ("{}", {"arch": "arm64", "cupti": "12"}, ("aarch64", "12")),
+    ],
+)
+def test_the_tracer_is_built_once_for_the_pods_nodes(selector, flags, built, monkeypatch):
+    text, builds = f"{ONE}  nodeSelector: {selector}\n", []
+    run(f"{text}---\n{text}", monkeypatch, builds, **flags)
 
-    for part in [*tracer_build.HEADER_WHEELS, " ".join(tracer_build.COMPILE_FLAGS)]:
-        assert part in files["installer/install.sh"]
-    assert f"FROM {installer.BUILDER_IMAGE} " in files["Dockerfile"]
-    assert f" {installer.PREBUILT}\n" in files["Dockerfile"]
+    assert builds == [built]
+
+
+def test_nothing_is_built_where_nothing_is_added(monkeypatch):
+    injected, builds = run(ONE, monkeypatch), []
+    run(injected, monkeypatch, builds)
+    run(injected, monkeypatch, builds, undo=True)
+
+    assert builds == []
+
+
+def test_another_build_has_other_names_and_long_names_stay_valid():
+    def names(payload):
+        return [
+            each["metadata"]["name"] for each in payload.config_maps("a" * 229 + "." + "b" * 40)
+        ]
+
+    other = replace(TINY, libraries={delivery.TRACER_FILE: b"newer!"})
+
+    assert not set(names(TINY)) & set(names(other))
+    assert all(re.fullmatch(NAME[0], name) and len(name) <= 253 for name in names(TINY))
+
+
+def test_a_manifest_with_an_earlier_releases_installer_is_undone_exactly():
+    original = SPELLINGS["own variables"].replace("spec:\n", "spec:\n  initContainers: []\n")
+
+    assert undo((FIXTURES / "injected-with-installer.yaml").read_text()) == original

@@ -4,10 +4,11 @@ import pytest
 
 from gpulab.errors import GpulabError
 from gpulab.kube import owners
-from gpulab.kube.injection import Choices, inject
+from gpulab.kube.injection import inject
 from playbooks.capture import capture
 from tests.support.machine import until
 from tests.support.manifests import workload
+from tests.support.payloads import choices_of
 
 GROUP = "sets.x-k8s.example"
 SCHEMA = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
@@ -42,7 +43,7 @@ def test_pods_are_found_through_any_owners_under_the_name_that_inject_gives(
 ):
     bed.only_schedule()
     custom = workload("Job") | {"apiVersion": f"{GROUP}/v1"}
-    ((target,),) = inject(str(custom), Choices()).captures
+    ((target,),) = inject(str(custom), choices_of()).captures
     top = bed.cluster.create(custom)
     bed.cluster.create(workload("Pod", name="other"))
     leader = bed.cluster.create(workload("Pod", name="leader", ownerReferences=reference(top)))

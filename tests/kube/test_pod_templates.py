@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpulab.errors import GpulabError
-from gpulab.kube import installer
-from gpulab.kube.injection import Choices, inject
-from gpulab.kube.installer import Tracer
+from gpulab.kube import delivery
+from gpulab.kube.injection import inject
 from gpulab.kube.removal import undo
-from tests.kube.test_injection import GPU, PREBUILT, check, load, run, variables
+from tests.kube.test_injection import CHOICES, GPU, check, load, run, variables
 from tests.support.manifests import pod_specs
+from tests.support.payloads import choices_of
 
 WITH_GPU = f"{{containers: [{{name: a, image: i, {GPU}}}]}}"
 WITHOUT = "{containers: [{name: head, image: i}]}"
@@ -22,9 +22,9 @@ def custom(spec, kind="Thing", api="example.com/v1"):
 
 
 def traced(text):
-    """Say for each pod template whether it has both the installer and the variables."""
+    """Say for each pod template whether it has both the volumes and the variables."""
     return [
-        any(each["name"] == installer.INSTALLER for each in spec.get("initContainers", []))
+        any(each["name"] == delivery.TRACER_VOLUME for each in spec.get("volumes", []))
         and any("CUDA_INJECTION64_PATH" in variables(each) for each in spec["containers"])
         for spec in pod_specs(load(text))
     ]
@@ -62,7 +62,7 @@ def test_each_template_with_a_gpu_is_traced_and_comes_back_exactly(kind, monkeyp
     assert traced(injected) == expected
     pairs = zip(pod_specs(load(text)), pod_specs(load(injected)), expected, strict=True)
     assert all(before == after for before, after, is_traced in pairs if not is_traced)
-    assert [each["kind"] for each in load(injected)] == ["ConfigMap", kind]
+    assert [each["kind"] for each in load(injected)] == ["ConfigMap", "ConfigMap", kind]
     assert run(injected, monkeypatch) == injected
     assert run(injected, monkeypatch, claim="c") == run(text, monkeypatch, claim="c")
     assert undo(injected) == text
@@ -71,15 +71,15 @@ def test_each_template_with_a_gpu_is_traced_and_comes_back_exactly(kind, monkeyp
 def test_a_real_leader_and_its_workers_are_both_traced(shared_data):
     text = (shared_data / "manifests/lws-vllm.yaml").read_text()
 
-    assert traced(check(text, Choices())) == [True, True]
+    assert traced(check(text)) == [True, True]
 
 
 def test_a_template_inside_another_is_traced_too():
     spec = {**load(WITH_GPU)[0], "workerSpec": load(WITH_GPU)[0]}
     text = yaml.safe_dump(load(custom("{}"))[0] | {"spec": spec})
-    injected = inject(text, PREBUILT).text
+    injected = inject(text, CHOICES).text
 
-    outer = load(injected)[0]["spec"]
+    outer = load(injected)[-1]["spec"]
     assert traced(yaml.safe_dump([outer, outer["workerSpec"]])) == [True, True]
     assert undo(injected) == text
 
@@ -101,7 +101,7 @@ def nests(draw):
 @settings(max_examples=30)
 @given(nests())
 def test_a_template_is_found_at_any_depth(text):
-    injected = inject(text, PREBUILT).text
+    injected = inject(text, CHOICES).text
 
     count = str(load(text)).count("'name': 'a', 'resources'")
     assert str(load(injected)).count("CUDA_INJECTION64_PATH") == count
@@ -124,7 +124,7 @@ NO_TEMPLATES = {
 @pytest.mark.parametrize("case", NO_TEMPLATES)
 @pytest.mark.parametrize("flags", [{}, {"containers": ["a"]}])
 def test_what_only_looks_like_a_template_is_left_and_no_flag_is_advised(case, flags, monkeypatch):
-    assert inject(NO_TEMPLATES[case], PREBUILT).text == NO_TEMPLATES[case]
+    assert inject(NO_TEMPLATES[case], CHOICES).text == NO_TEMPLATES[case]
     with pytest.raises(GpulabError, match="Nothing here has a pod template") as raised:
         run(NO_TEMPLATES[case], monkeypatch, **flags)
     assert "--container" not in str(raised.value)
@@ -141,7 +141,7 @@ def test_a_template_with_no_gpu_is_traced_by_the_name_that_the_refusal_gives(mon
 def test_a_gpu_outside_any_template_is_pointed_out():
     text = custom("{trainer: {resourcesPerNode: {limits: {nvidia.com/gpu: 1}}}}", "TrainJob")
 
-    assert inject(text, PREBUILT).cautions == [
+    assert inject(text, CHOICES).cautions == [
         "TrainJob x asks for a GPU, but in spec.trainer, which is no pod template."
     ]
 
@@ -154,9 +154,9 @@ def test_a_container_outside_a_list_is_traced_by_the_flag_that_is_advised(monkey
 
     injected = run(text, monkeypatch, containers=["model"])
 
-    predictor = load(injected)[1]["spec"]["predictor"]
-    assert predictor.keys() == {"model", "initContainers", "volumes"}
-    assert installer.INJECTION.items() < variables(predictor["model"]).items()
+    predictor = load(injected)[-1]["spec"]["predictor"]
+    assert predictor.keys() == {"model", "volumes"}
+    assert delivery.INJECTION.items() < variables(predictor["model"]).items()
     assert run(injected, monkeypatch) == injected
     assert "Warning" not in capsys.readouterr().err
     assert undo(injected) == text
@@ -164,8 +164,8 @@ def test_a_container_outside_a_list_is_traced_by_the_flag_that_is_advised(monkey
 
 def test_all_pods_of_a_custom_job_keep_their_traces_as_one_run():
     text = custom(SHAPES["PyTorchJob"][0], "PyTorchJob", "kubeflow.org/v1")
-    outcome = inject(text, Choices(Tracer(image="i", claim="c")))
+    outcome = inject(text, choices_of(claim="c"))
 
     assert outcome.text.count("training.kubeflow.org/job-name") == 2
     assert set(outcome.captures) == {("pvc/c",)}
-    assert set(inject(text, PREBUILT).captures) == {("pytorchjob.kubeflow.org/x",)}
+    assert set(inject(text, CHOICES).captures) == {("pytorchjob.kubeflow.org/x",)}

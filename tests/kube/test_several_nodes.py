@@ -139,13 +139,16 @@ def test_a_jobs_session_has_every_rank_and_the_pools_price(training):
     assert session.manifest.lab["hourly_price_usd"] == 0.85
 
 
-def test_a_crash_on_one_node_fails_every_node_s_job_at_the_first_attempt(bed, disks, tmp_path):
+def test_a_crash_on_one_node_fails_every_node_s_job_at_the_first_attempt(
+    bed, disks, payload, tmp_path
+):
     add_node(bed, "second")
     (tmp_path / "train.py").write_text(ONE_RANK_CRASHES)
     workload = Workload(command=f"{tmp_path}/train.py")
     record = training_job.Record(workload=workload, pod=Pod(), nodes=2, seconds=3600)
     offer = Offer(selector={f"{GKE}nodepool": POOL})
-    jobs.create(bed.cluster, training_job.Training("job", record, [workload.command], offer), {})
+    wanted = training_job.Training("job", record, [workload.command], offer, payload)
+    jobs.create(bed.cluster, wanted, {})
 
     def outcomes():
         found = bed.api("GET", f"/apis/batch/v1/namespaces/{bed.namespace}/jobs")["items"]

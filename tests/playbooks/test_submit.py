@@ -103,7 +103,7 @@ def test_a_job_goes_on_after_ctrl_c_and_if_it_fails_is_not_retried_and_shows_its
 
 
 @pytest.mark.linux
-def test_the_manifests_of_a_dry_run_pass_strict_validation(bed, data_claim, capsys):
+def test_the_manifests_of_a_dry_run_pass_strict_validation(bed, data_claim, payload, capsys):
     workload = flags.workload("mnist", None, settings=["dtype=bf16"])
     workload.env = {"FAST": "on", "MODE": "010", "LINES": "a\n  b: #c\n"}
     submit.print_result(run_job(workload, "2", dry_run=True))
@@ -116,7 +116,7 @@ def test_the_manifests_of_a_dry_run_pass_strict_validation(bed, data_claim, caps
 
     bed.restrict()
     record = training_job.Record(workload=workload, pod=Pod(), nodes=2, seconds=60)
-    wanted = training_job.Training("job", record, ["x.py"], Offer(), is_confined=True)
+    wanted = training_job.Training("job", record, ["x.py"], Offer(), payload, is_confined=True)
     assert not bed.validate(*wanted.jobs(), *wanted.services(), wanted.secret({"A": "b"}))
 
 

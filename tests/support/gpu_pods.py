@@ -1,11 +1,10 @@
 """A GKE lab that is the test bed, and stand-in images."""
 
-import os
 import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from gpulab.kube import gpu_pod, installer, training_job, waiting
+from gpulab.kube import gpu_pod, training_job, waiting
 from gpulab.lab.stack_outputs import GkeLab, Pool
 from gpulab.session.manifest import Pod
 from playbooks import submit
@@ -63,19 +62,13 @@ def lab_of(bed, **changes):
 
 
 def provide_images(bed, build, folder, python=sys.executable):
-    """The default one has the stand-in GPU. The builder's copies a tracer that is built already."""
-    tools, builder = folder / "image", folder / "builder"
-    scripts = {
-        tools / "python3": f'exec {shlex.quote(str(python))} "$@"',
-        builder / "timeout": f"cp {shlex.quote(str(build.tracer))} {installer.TRACER}",
-    }
-    for path, line in scripts.items():
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(f"#!/bin/sh\n{line}\n")
-        path.chmod(0o755)
+    """The default one has the stand-in GPU."""
+    tools = folder / "image"
+    tools.mkdir(exist_ok=True)
+    (tools / "python3").write_text(f'#!/bin/sh\nexec {shlex.quote(str(python))} "$@"\n')
+    (tools / "python3").chmod(0o755)
     variables = build.gpu_variables
     bed.kubelet.images[gpu_pod.DEFAULT_IMAGE] = variables | {"PATH": f"{tools}:{variables['PATH']}"}
-    bed.kubelet.images[installer.BUILDER_IMAGE] = {"PATH": f"{builder}:{os.environ['PATH']}"}
 
 
 def provide_torch(bed, build, folder):

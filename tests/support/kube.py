@@ -7,6 +7,7 @@ import base64
 import contextlib
 import itertools
 import json
+import platform
 import secrets
 import subprocess
 import time
@@ -135,7 +136,9 @@ class ControlPlane:
             "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
             "daemonEndpoints": {"kubeletEndpoint": {"Port": self.kubelet.server.server_port}},
         }
-        about = {"name": name, "labels": labels | {"kubernetes.io/os": "linux"}}
+        architecture = "arm64" if platform.machine() == "aarch64" else "amd64"
+        system = {"kubernetes.io/os": "linux", "kubernetes.io/arch": architecture}
+        about = {"name": name, "labels": labels | system}
         node = {"metadata": about, "spec": {"taints": taints}, "status": status}
         self.api("POST", "/api/v1/nodes", node)
 

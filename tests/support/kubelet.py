@@ -84,7 +84,6 @@ class Pod(threading.Thread):
         self.folder = kubelet.folder / pod["metadata"]["uid"]
         self.containers, self.waiting, self.reason = {}, {}, None
         self.kill_at, self.reported, self.has_vanished = None, None, False
-        self.latest = self.spec  # of a pod's spec, the images can change
         self.is_deleted = threading.Event()
         self.deadline = time.monotonic() + self.spec.get("activeDeadlineSeconds", float("inf"))
 
@@ -105,17 +104,19 @@ class Pod(threading.Thread):
             return self.kubelet.claim_folder(self.namespace, claim["claimName"])
         folder = self.folder / "volumes" / name
         if not folder.exists():
-            source, data = volume.get("configMap") or volume.get("secret") or {}, {}
-            kind = "configmaps" if "configMap" in volume else "secrets"
-            with contextlib.suppress(*[FileNotFoundError] if source.get("optional") else []):
-                data = (
-                    self._data(kind, source.get("name") or source["secretName"]) if source else {}
-                )
+            source = volume.get("configMap") or volume.get("secret") or volume.get("projected", {})
+            kind, files = "secrets" if "secret" in volume else "configmaps", {}
+            parts = [each["configMap"] for each in source.get("sources", [])]
+            for part in parts or filter(None, [source]):
+                with contextlib.suppress(*[FileNotFoundError] if part.get("optional") else []):
+                    data = self._data(kind, part.get("name") or part["secretName"])
+                    items = part.get("items") or [{"key": key, "path": key} for key in data]
+                    files |= {item["path"]: data[item["key"]] for item in items}
             folder.mkdir(parents=True)
-            for item in source.get("items") or [{"key": key, "path": key} for key in data]:
-                (folder / item["path"]).parent.mkdir(parents=True, exist_ok=True)
-                (folder / item["path"]).write_bytes(data[item["key"]])
-                (folder / item["path"]).chmod(source["defaultMode"])
+            for path, content in files.items():
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                (folder / path).write_bytes(content)
+                (folder / path).chmod(source["defaultMode"])
         return folder
 
     def run(self):
@@ -168,14 +169,13 @@ class Pod(threading.Thread):
         name, plan = container["name"], {}
 
         def is_planned():
-            latest = [*self.latest.get("initContainers", []), *self.latest["containers"]]
-            image = next(each["image"] for each in latest if each["name"] == name)
+            image = container["image"]
             if self.kubelet.images.get(image, {}) is None:
                 message = f'Back-off pulling image "{image}": not found'
                 self.waiting[name] = {"reason": "ImagePullBackOff", "message": message}
                 return False
             try:
-                plan.update(self._plan(container | {"image": image}))
+                plan.update(self._plan(container))
             except FileNotFoundError as missing:
                 self.waiting[name] = {"reason": "ContainerCreating", "message": str(missing)}
             return bool(plan)
@@ -300,8 +300,6 @@ class Kubelet:
             if is_ours and about["uid"] not in self.pods:
                 self.pods[about["uid"]] = Pod(self, pod)
                 self.pods[about["uid"]].start()
-            if about["uid"] in self.pods:
-                self.pods[about["uid"]].latest = pod["spec"]
             if about["uid"] in self.pods and (change == "DELETED" or "deletionTimestamp" in about):
                 self.pods[about["uid"]].end(about.get("deletionGracePeriodSeconds", 0))
                 self.pods[about["uid"]].is_deleted.set()

@@ -10,7 +10,7 @@ from pathlib import Path
 from gpulab.common import cache
 from gpulab.project import project_root, read_sources
 from gpulab.remote.provision import tracer_build
-from playbooks.targets.prepare import TRACER_SOURCES
+from playbooks.targets.portable import TRACER_SOURCES
 
 TESTS = project_root() / "native/tests"
 STRICT = ["-Wall", "-Wextra", "-Werror"]

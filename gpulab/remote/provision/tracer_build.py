@@ -37,18 +37,13 @@ def build(
             "The tracer needs Linux, as CUDA does.", "Use a lab, or --host USER@HOST."
         )
     cxx = compiler or os.environ.get("CXX") or "g++"
-    has_compiler, compiler_version = ask(cxx, "--version")
-    if not has_compiler:
-        raise GpulabError(
-            f"The tracer is built with {cxx}, which the host does not have.",
-            "On the host: sudo apt install g++ (or: sudo dnf install gcc-c++)",
-        )
+    compiler_version = version_of(cxx)
     includes = (installed_headers() or wheel_headers()) if with_cuda else []
     command = [cxx, *COMPILE_FLAGS, *(flags or []), *(f"-I{path}" for path in includes)]
 
     def make(folder: Path) -> None:
         write_files(folder, sources)
-        _compile(command, folder)
+        compile_tracer(command, folder)
 
     # A toolkit that is upgraded in place changes its version.
     inputs = [sources, command, compiler_version, cuda_version(includes)]
@@ -71,7 +66,18 @@ def build_preload(source: str) -> str:
     return str(cached("tracers/preload", [source, command], make) / "preload.so")
 
 
-def _compile(command: list[str], folder: Path) -> None:
+def version_of(cxx: str) -> str:
+    has_compiler, version = ask(cxx, "--version")
+    if not has_compiler:
+        raise GpulabError(
+            f"The tracer is built with {cxx}, which the host does not have.",
+            "On the host: sudo apt install g++ (or: sudo dnf install gcc-c++)",
+        )
+    return version
+
+
+def compile_tracer(command: list[str], folder: Path) -> None:
+    """Build the library in a folder that holds its sources."""
     failure = "The tracer did not compile."
     advice = "It needs g++ 8 or newer. If the host has that, please report this output."
 
@@ -82,10 +88,14 @@ def _compile(command: list[str], folder: Path) -> None:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compile_one, sorted(folder.glob("src/*.cpp"))))
     link = ["-shared", "-Wl,-z,nodelete", "-Xlinker", f"--version-script={folder}/exports.map"]
-    # The program may bring an older C++ runtime than the compiler's, as conda's Python does.
-    if Path(ask(command[0], "-print-file-name=libstdc++.a")[1]).is_absolute():
-        link += ["-static-libstdc++", "-static-libgcc"]
+    link += static_runtime(command)
     run([*command, *link, *objects, "-ldl", "-o", folder / LIBRARY], failure, advice)
+
+
+def static_runtime(command: list[str]) -> list[str]:
+    """Return flags that link the C++ runtime in: a program may bring an older one."""
+    has_archive = Path(ask(*command, "-print-file-name=libstdc++.a")[1]).is_absolute()
+    return ["-static-libstdc++", "-static-libgcc"] if has_archive else []
 
 
 def installed_headers() -> list[Path]:

@@ -8,7 +8,7 @@ import pytest
 from pulumi.dynamic.dynamic import serialize_provider
 
 from gpulab.errors import GpulabError
-from gpulab.kube import gpu_pod, installer, training_job
+from gpulab.kube import delivery, gpu_pod, training_job
 from gpulab.kube.gpu_offers import Offer
 from gpulab.lab import gke, load_balancers
 from gpulab.lab.stack import CLUSTER_TYPE, POOL_TYPE
@@ -193,7 +193,7 @@ def test_down_names_what_is_only_on_the_lab_and_changes_nothing_unasked(cloud, b
     add_disk(cloud, bed, "pvc-3", policy="Retain")
     bed.add_load_balancer("web")
     bed.only_schedule()
-    traced = installer.Tracer("sources").add_to(gpu_pod.spec(Pod(), Offer(), ["true"], {}))
+    traced = delivery.Tracer([]).add_to(gpu_pod.spec(Pod(), Offer(), ["true"], {}))
     bed.api("POST", f"{bed.path}/pods", {"metadata": {"name": "server"}, "spec": traced})
     bed.api("PATCH", f"{bed.path}/pods/server/status", {"status": {"phase": "Running"}})
 

@@ -12,10 +12,11 @@ import pytest
 from gpulab import open_session
 from gpulab.errors import GpulabError, HostUnreachable
 from gpulab.hosts.agent import Agent
-from gpulab.kube import installer, waiting
+from gpulab.hosts.trace_files import output_of
+from gpulab.kube import waiting
 from gpulab.kube.kubectl import Cluster
 from gpulab.remote.machine.facts import gather
-from gpulab.remote.provision import apt
+from gpulab.remote.provision import apt, tracer_build
 from gpulab.remote.workspace import dependencies
 from gpulab.report.repeat import command_to_repeat
 from gpulab.session.manifest import Plan, Pod, Workload
@@ -112,8 +113,12 @@ class TestProfile:
         assert TOKEN not in json.dumps(evicted.pod)
         assert evicted.clusters_token not in evicted.manifest.model_dump_json()
 
-    def test_it_uses_the_installers_tracer(self, evicted):
-        assert evicted.manifest.tracer["library"] == installer.LIBRARY
+    def test_it_uses_the_tracer_that_this_machine_built(self, evicted):
+        assert evicted.manifest.tracer["library"].startswith("/gpulab/home/files/tracer-")
+        assert "conda" in evicted.manifest.tracer["compiler"]
+
+    def test_its_pod_needs_no_other_image(self, evicted):
+        assert "initContainers" not in evicted.pod["spec"]
 
     def test_passes_that_the_pod_cannot_run_are_left_out_with_their_reasons(self, evicted):
         assert "the image lacks it" in evicted.manifest.left_out["nsys"]
@@ -185,7 +190,7 @@ def start(pod):
 
 
 def test_a_pod_that_cannot_serve_is_explained_and_removed(bed, data_claim, monkeypatch):
-    impatient = [waiting.Obstacle(o.sign, o.cause, o.next_step, 0) for o in waiting.OBSTACLES[:4]]
+    impatient = [waiting.Obstacle(o.sign, o.cause, o.next_step, 0) for o in waiting.OBSTACLES[:3]]
     monkeypatch.setattr(waiting, "OBSTACLES", impatient)
     shell = Path("only-sh").absolute()
     shell.mkdir()
@@ -201,6 +206,36 @@ def test_a_pod_that_cannot_serve_is_explained_and_removed(bed, data_claim, monke
         with pytest.raises(GpulabError, match=complaint):
             start(Pod(context=CONTEXT, pool="a100-mig", **fields))
     assert left_in(bed) == {"data"}
+
+
+def test_a_pod_gets_a_libcupti_beside_the_tracer(bed, data_claim):
+    plan = Plan(timeout_seconds=60, pod=Pod(context=CONTEXT), passes=["trace"])
+    with connect.connect(None, plan=plan) as target:
+        folder = Path(prepare.build_tracer(target)["library"]).parent
+
+        assert {"libgpulab.so", "libcupti.so.13"} <= {
+            *output_of(target.agent.host, "ls", str(folder))
+        }
+
+
+def test_the_pod_builds_the_tracer_if_this_machine_cannot(bed, data_claim, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    real_call = Agent.follow
+
+    def call(agent, show, verb, *rest, **options):
+        """The compiler has tests of its own."""
+        if verb is tracer_build.build:
+            return {"library": f"built in {agent.host.pod}"}
+        return real_call(agent, show, verb, *rest, **options)
+
+    monkeypatch.setattr(Agent, "follow", call)
+    plan = Plan(timeout_seconds=60, pod=Pod(context=CONTEXT), passes=["trace"])
+    with connect.connect(None, plan=plan) as target:
+        assert prepare.build_tracer(target)["library"] == f"built in {target.agent.host.pod}"
+        target.facts.has_compiler = False
+        with pytest.raises(GpulabError, match="no-such-compiler"):
+            prepare.build_tracer(target)
+    assert "So the tracer is built in the pod" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_pod_that_is_left_alone_ends_itself(bed, data_claim, monkeypatch):

@@ -81,9 +81,9 @@ def test_links_out_of_the_folder_lead_to_copies(run, mine, sync):
 @pytest.mark.parametrize("sync", [None, "."])
 def test_the_folders_own_path_in_the_command_leads_to_the_copy(run, mine, sync, monkeypatch):
     monkeypatch.setenv("HOME", str(mine))
-    command = f'cat {mine}/project/data/x; echo 1 | tee ~/project/ckpt.pt "$OUT"'
+    command = f'cat {mine}/project/data/x; echo 1 | tee ~/project/ckpt.pt "$METRICS"'
 
-    assert run(command, sync, env=[f"OUT={mine}/project/metrics.csv"]) == "ignored1\n"
+    assert run(command, sync, env=[f"METRICS={mine}/project/metrics.csv"]) == "ignored1\n"
 
 
 def test_a_leading_cd_chooses_the_folder_and_a_repository_is_copied_whole(run, mine, monkeypatch):
