@@ -65,6 +65,7 @@ def tune(
         try:
             signs = Signs(versions.profile(versions.original, has_gpu))
             versions.learn_from(signs, deadline)
+            versions.outlast_first_uses()
             search = Search(versions, signs)
             search.run()
         except BaseException as error:
@@ -82,12 +83,13 @@ def _result(search: Search, folder: Path) -> dict[str, Any]:
     is_tuned = best is not original
     rows = [_row(search, name, trial) for name, trial in search.trials.items()]
     lowers_precision = any(row["kept"] and row["lowers_precision"] for row in rows)
-    without = search.exact_gain if lowers_precision else search.gain
+    exact, without = (search.exact, search.exact_gain) if lowers_precision else (best, search.gain)
     summary = search.signs.summary
     return {
         **_gain(search.gain),
-        "at_full_precision": _gain(without),
+        "at_full_precision": _gain(without) | {"fixes": exact.fixes if exact else []},
         "agreement": best.agreement.verdict if is_tuned and best.agreement else None,
+        "weights_by_norm_only": best.agreement.by_norm_only if is_tuned and best.agreement else 0,
         "fixes": rows,
         "file": _write(folder / FILE, best if is_tuned else None),
         "full_precision_file": _write(folder / EXACT_FILE, search.exact),
@@ -106,7 +108,8 @@ def _gain(estimate: Estimate | None) -> Row:
 
 
 def _row(search: Search, name: str, trial: Trial) -> Row:
-    fix, proved, is_kept = FIXES[name], trial.version.agreement, name in search.best.fixes
+    fix, is_kept = FIXES[name], name in search.best.fixes
+    proved = trial.version.agreement or (search.best.agreement if is_kept else None)
     replaced_by = [other for other in search.best.fixes if name in FIXES[other].replaces]
     host, source = search.signs.session.manifest.host, None
     if at := trial.version.applied.get(name):
@@ -116,6 +119,7 @@ def _row(search: Search, name: str, trial: Trial) -> Row:
         "id": name,
         "title": fix.title,
         "kept": is_kept,
+        "is_clearly_faster": bool(trial.estimate and trial.estimate.verdict == "faster"),
         **(_gain(trial.estimate) if trial.estimate else {"gain": None, "interval": None}),
         "agreement": proved.verdict if proved else agreement.NOT_PROVED,
         "errors": proved.errors if proved else None,

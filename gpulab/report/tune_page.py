@@ -36,13 +36,24 @@ def notes(result: Result) -> list[str]:
     lowering = [row["id"] for row in result["fixes"] if row["kept"] and row["lowers_precision"]]
     is_identical = result["agreement"] == "identical"
     lines = [f"Its results are {'identical' if is_identical else 'the same, within rounding'}."]
+    if count := result["weights_by_norm_only"]:
+        lines.append(
+            f"Rounding alone scrambles the gradients of {count:,} of its weight tensors, so only "
+            "their sizes were compared. Check that a longer training still converges."
+        )
     if lowering and result["full_precision_file"]:
         lines.append(
-            f"That gain includes lower precision ({', '.join(lowering)}). Without it, the program "
-            f"runs {gain(result['at_full_precision'])}: {result['full_precision_file']}"
+            f"That gain includes lower precision ({', '.join(lowering)}). With only "
+            f"{', '.join(result['at_full_precision']['fixes'])}, the program runs "
+            f"{gain(result['at_full_precision'])}: {result['full_precision_file']}"
         )
     elif lowering:
         lines.append(f"That gain rests on lower precision ({', '.join(lowering)}).")
+    if unclear := [r["id"] for r in result["fixes"] if r["kept"] and not r["is_clearly_faster"]]:
+        lines.append(
+            f"Together the fixes are clearly faster, but a larger --budget is needed to show what "
+            f"each of these adds: {', '.join(unclear)}."
+        )
     peaks = [result[side]["peak_memory_bytes"] for side in ("before", "after")]
     if all(peaks):
         lines.append("Peak memory goes from {} to {}.".format(*map(format_bytes, peaks)))

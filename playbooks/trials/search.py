@@ -1,14 +1,19 @@
-"""The loop of `tune`: profile, try what that suggests, keep what is faster and agrees, repeat."""
+"""The loop of `tune`: profile, try what that suggests, keep what is faster and agrees, repeat.
+
+While there is time to spare, each fix is settled and proved as it is tried. Otherwise it gets one
+run, and the fixes are proved together and timed together, so that the slow ones get their turn.
+"""
 
 import time
 from dataclasses import dataclass, field, replace
 
 from gpulab.comparison.judgement import Judgement, judge
 from gpulab.comparison.statistics import Estimate
+from gpulab.comparison.timings import Timings, pooled
 from gpulab.errors import DiskFull, GpulabError, HostUnreachable
 from gpulab.progress import warn
 from playbooks.trials import turns
-from playbooks.trials.versions import Version, Versions
+from playbooks.trials.versions import TOO_LONG_TO_COMPILE, Version, Versions
 from playbooks.tuning import agreement, fixes
 from playbooks.tuning.fixes import FIXES
 from playbooks.tuning.signs import Signs
@@ -18,6 +23,11 @@ TRIAL_LOOKS, FINAL_LOOKS = (3, 4, 6), (3, 5, 8)
 LEAST_GAIN, NOISE_OF_A_RUN = 1.03, 0.15
 # The runs that must fit in the budget after a trial: its proof, a profile, and the final rounds.
 RESERVED_RUNS = 1 + 3 + 2 * FINAL_LOOKS[0]
+# What compiling adds, in plain runs: twice with a cold cache, and then in each of those runs.
+COMPILING_RUNS = 24
+PACED_BY_THE_CPU = 0.3  # of a step
+SLOWER, UNCLEAR = "It is slower.", "It is not clearly faster."
+NO_FASTER = "Its one run was no faster."
 NO_TIME = "The budget ran out before it could be tried."
 
 
@@ -40,44 +50,65 @@ class Search:
 
     def __post_init__(self) -> None:
         self.best, self.first_signs = self.versions.original, self.signs
+        self._waiting: list[str] = []  # the fixes that this round has yet to try
 
     def run(self) -> None:
-        while names := [n for n in fixes.suggested(self.signs) if self._is_worth_trying(n)]:
+        while self._start_round():
             began_with = self.best
-            for name in names:
+            while self._waiting:
+                name = self._waiting.pop(0)
                 self.trials[name] = trial = self._try(name)
                 self.best = self.best if trial.reason else trial.version
+                self._waiting = list(filter(self._is_worth_trying, self._waiting))
             if self.best is began_with:
                 break
-            self._profile_again(began_with)
+            self._drop_what_waited_for_the_compiler(began_with)
+            if self.best is not began_with:
+                self._prove_round(began_with)
+            if self.best is not began_with:
+                self._profile_again(began_with)
         if self.best is not self.versions.original:
             self._confirm()
 
+    def _start_round(self) -> bool:
+        self._waiting = list(filter(self._is_worth_trying, fixes.suggested(self.signs)))
+        return bool(self._waiting)
+
     def _is_worth_trying(self, name: str) -> bool:
-        """Try a fix again if its gain was too small to see, and the step has since halved."""
+        """Try a fix again if it gained too little, and the step has since halved or compiled."""
+        if any(name == kept or name in FIXES[kept].replaces for kept in self.best.fixes):
+            return False
         if not (trial := self.trials.get(name)):
-            return not any(name == kept or name in FIXES[kept].replaces for kept in self.best.fixes)
-        was_unclear = trial.estimate and trial.estimate.verdict in ("same", "unclear")
+            return True
+        was_no_faster = trial.reason in (SLOWER, UNCLEAR, NO_FASTER)
         has_halved = self.best.runs[-1].mean_step_ns < trial.before.runs[-1].mean_step_ns / 2
-        return bool(was_unclear and has_halved and self._has_time_for(1))
+        has_compiled = fixes.compiles(self.best.fixes) and not fixes.compiles(trial.version.fixes)
+        return bool(was_no_faster and (has_halved or has_compiled) and self._has_time_to_spare(1))
 
     def _try(self, name: str) -> Trial:
         trial = Trial(Version(fixes.with_fix(self.best.fixes, name)), self.best)
         try:
-            trial.reason = self._why_not_faster(name, trial) if self._has_time_for(1) else NO_TIME
-            if not trial.reason:
-                trial.reason = self.versions.prove(trial.version).reason
+            trial.reason = self._why_no_time(name) or self._why_not_faster(name, trial)
+            is_the_only_doubt = self.best is self.versions.original or self.best.agreement
+            if not trial.reason and is_the_only_doubt and self._has_time_to_spare(1):
+                trial.reason = self._why_not_proved(trial.version)
         except (HostUnreachable, DiskFull):
             raise
         except GpulabError as error:
-            said = [line for line in error.evidence.splitlines() if line.strip()][-1:]
-            trial.reason = " ".join([error.cause, *said])[:400]
+            trial.reason = _told(error)
         if trial.reason:
             warn(f"{name} is not kept. {trial.reason}")
         return trial
 
+    def _why_no_time(self, name: str) -> str | None:
+        ran_out = any(trial.reason == TOO_LONG_TO_COMPILE for trial in self.trials.values())
+        if ran_out and FIXES[name].compiles:
+            return TOO_LONG_TO_COMPILE
+        return None if self._has_time_for(1) else NO_TIME
+
     def _why_not_faster(self, name: str, trial: Trial) -> str | None:
-        first = self.versions.time(trial.version)
+        # A first run that compiles may take half of the time, since its proof compiles too.
+        first = self.versions.time(trial.version, self._seconds_left(RESERVED_RUNS) / 2)
         if name not in trial.version.applied:
             return "It found nothing to change."
         unsteady = self._unsteady_share()
@@ -85,30 +116,66 @@ class Search:
             replace(run, unsteady=min(run.unsteady, unsteady))
             for run in (self.best.runs[-1], first)
         )
-        trial.estimate = _estimate(judge(before, after))
-        may_gain = trial.estimate.ratio < 1 + NOISE_OF_A_RUN * before.unsteady
-        is_open = trial.estimate.verdict == "unclear" and may_gain
-        if is_open and self._has_time_for(2 * TRIAL_LOOKS[0]):
-            trial.estimate = self._in_turns(self.best, trial.version, TRIAL_LOOKS, RESERVED_RUNS)
-        elif is_open:
-            return "The budget ran out before its gain was clear."
+        trial.estimate = estimate = _estimate(judge(before, after))
+        runs_in_turns = 2 * TRIAL_LOOKS[0] + COMPILING_RUNS * FIXES[name].compiles
+        if estimate.verdict == "unclear" and self._has_time_to_spare(runs_in_turns):
+            if estimate.ratio < 1 + NOISE_OF_A_RUN * before.unsteady:
+                trial.estimate = self._in_turns(self.best, trial.version)
+        elif estimate.verdict == "unclear":
+            # What saves the GPU's time may show only once the launches are compiled away.
+            will_compile = fixes.compiles(self._waiting) and not FIXES[name].compiles
+            is_paced = self.signs.has_gpu and before.unsteady >= PACED_BY_THE_CPU
+            is_harmless = estimate.ratio < 1 + NOISE_OF_A_RUN or FIXES[name].adds_launches
+            may_show_later = will_compile and is_paced and is_harmless
+            return None if _looks_faster(estimate) or may_show_later else NO_FASTER
         if trial.estimate.verdict == "slower":
-            return "It is slower."
-        is_faster = trial.estimate.verdict == "faster" and trial.estimate.ratio * LEAST_GAIN < 1
-        return None if is_faster else "It is not clearly faster."
+            return SLOWER
+        is_faster = trial.estimate.verdict == "faster" and _looks_faster(trial.estimate)
+        return None if is_faster else UNCLEAR
+
+    def _drop_what_waited_for_the_compiler(self, began_with: Version) -> None:
+        added = self._added_since(began_with)
+        idle = (name for name in added if not _looks_faster(self.trials[name].estimate))
+        if not fixes.compiles(added) and (name := next(idle, None)):
+            self._go_back_before(name, NO_FASTER)
+
+    def _go_back_before(self, name: str, reason: str) -> None:
+        """Drop a fix. Those that were kept after it are tried anew."""
+        warn(f"{name} is not kept. {reason}")
+        for later in self.best.fixes[self.best.fixes.index(name) + 1 :]:
+            del self.trials[later]
+        self.trials[name].reason, self.best = reason, self.trials[name].before
+
+    def _why_not_proved(self, version: Version) -> str | None:
+        try:
+            return self.versions.prove(version).reason
+        except (HostUnreachable, DiskFull):
+            raise
+        except GpulabError as error:
+            version.agreement = agreement.Agreement(agreement.NOT_PROVED, _told(error))
+            return _told(error)
+
+    def _prove_round(self, began_with: Version) -> None:
+        """If the fixes fail together, drop the first that does."""
+        if not self._why_not_proved(self.best):
+            return
+        for name in self._added_since(began_with):
+            if reason := self._why_not_proved(self.trials[name].version):
+                self._go_back_before(name, reason)
+                return
 
     def _profile_again(self, began_with: Version) -> None:
-        """Drop what the profile shows no sign of, or all of this round if memory now leaks."""
-        after = Signs(self.versions.profile(self.best, self.signs.has_gpu))
-        leaks = [
-            any(f["id"] == "memory-leak" for f in s.summary["findings"])
-            for s in (self.signs, after)
-        ]
-        added = [name for name in self.best.fixes if name not in began_with.fixes]
+        """Drop what the profile shows no sign of, or the fix with which memory begins to leak."""
+        after = self._profile(self.best)
+        added = self._added_since(began_with)
+        if _leaks(after) and not _leaks(self.signs):
+            earlier = (n for n in added[:-1] if _leaks(self._profile(self.trials[n].version)))
+            self._go_back_before(next(earlier, added[-1]), "With it, memory grows in every step.")
+            if self.best is not began_with:
+                self._profile_again(began_with)
+            return
         for name in added:
-            if leaks == [False, True]:
-                self.trials[name].reason = "With it, memory grows in every step."
-            elif not FIXES[name].took_effect(self.signs, after):
+            if not FIXES[name].took_effect(self.signs, after):
                 self.trials[name].reason = "The profile shows no sign that it took effect."
         dropped = [name for name in added if self.trials[name].reason]
         if dropped == added:
@@ -116,51 +183,102 @@ class Search:
             return
         if dropped:
             self.best = Version([name for name in self.best.fixes if name not in dropped])
-            after = Signs(self.versions.profile(self.best, self.signs.has_gpu))
+            after = self._profile(self.best)
         self.signs = after
+
+    def _added_since(self, earlier: Version) -> list[str]:
+        return [name for name in self.best.fixes if name not in earlier.fixes]
+
+    def _profile(self, version: Version) -> Signs:
+        return Signs(self.versions.profile(version, self.signs.has_gpu))
 
     def _confirm(self) -> None:
         """Time the result in runs of its own, since those that chose it may have been lucky."""
-        original, kept = self.versions.original, self.best.fixes
-        reason = self.versions.prove(self.best).reason
-        if not reason:
-            self.gain = self._in_turns(original, self.best, FINAL_LOOKS, reserved=0)
-            is_faster = self.gain.verdict == "faster"
+        original = self.versions.original
+        if not (reason := self._why_not_proved(self.best)):
+            self._time_the_result()
+            is_faster = self.gain and self.gain.verdict == "faster"
             reason = None if is_faster else "In the final rounds, the gain did not hold."
         if reason:
-            for name in set(kept) - set(original.fixes):
+            for name in self._added_since(original):
                 self.trials[name].reason = reason
-            self.best, self.signs, self.gain = original, self.first_signs, None
-            return
-        exact = [name for name in kept if not FIXES[name].precision or name in original.fixes]
-        if original.fixes != exact != kept:
-            tried = (trial.version for trial in self.trials.values())
-            version = next((each for each in tried if each.fixes == exact), Version(exact))
-            if self.versions.prove(version).verdict != agreement.NOT_PROVED:
-                self.exact = version
-                self.exact_gain = self._in_turns(original, version, FINAL_LOOKS, reserved=0)
+            self.best, self.signs = original, self.first_signs
+            self.gain = self.exact = self.exact_gain = None
 
-    def _in_turns(
-        self, before: Version, after: Version, looks: tuple[int, ...], reserved: int
-    ) -> Estimate:
+    def _time_the_result(self) -> None:
+        """Let the version at full precision run in the same rounds."""
+        self.exact, exact_runs = self._at_full_precision(), list[Timings]()
+
+        def run(side: int) -> Timings:
+            if side and self.exact:
+                exact_runs.append(self.versions.time(self.exact))
+            return self.versions.time(self.best if side else self.versions.original)
+
+        runs, judgement = turns.until_clear(
+            run, _is_clear, lambda rounds: self._has_time_for(2 * rounds, 0), FINAL_LOOKS
+        )
+        self.gain = _estimate(judgement)
+        if exact_runs:
+            judgement = judge(pooled(runs[0]), pooled(exact_runs), interleaved=True)
+            self.exact_gain = _estimate(judgement)
+
+    def _at_full_precision(self) -> Version | None:
+        """Leave out what lowers precision, and also what compiles if that would take too long."""
+        given, kept = self.versions.original.fixes, self.best.fixes
+        exact = [name for name in kept if not FIXES[name].precision or name in given]
+        if exact != kept and not self._has_time_for(RESERVED_RUNS):
+            exact = [name for name in exact if not FIXES[name].compiles or name in given]
+        if exact in (given, kept):
+            return None
+        tried = (trial.version for trial in self.trials.values())
+        version = next((each for each in tried if each.fixes == exact), Version(exact))
+        return None if self._why_not_proved(version) else version
+
+    def _in_turns(self, before: Version, after: Version) -> Estimate:
         _, judgement = turns.until_clear(
             lambda side: self.versions.time((before, after)[side]),
-            lambda judgement: judgement.verdict != "unclear",
-            lambda rounds: self._has_time_for(2 * rounds, reserved),
-            looks,
+            _is_clear,
+            lambda rounds: self._has_time_to_spare(2 * rounds),
+            TRIAL_LOOKS,
         )
         return _estimate(judgement)
 
     def _unsteady_share(self) -> float:
+        """Return the share of a step that the GPU does not pace. Fixes shorten its work."""
         busy_ns = self.signs.summary["steps"]["gpu_busy_ns"] or 0
-        return max(0, 1 - busy_ns / self.signs.step_ns)
+        is_outdated = self.best.runs[-1].mean_step_ns < busy_ns * (1 - PACED_BY_THE_CPU)
+        return 1 if is_outdated else max(0, 1 - busy_ns / self.signs.step_ns)
+
+    def _has_time_to_spare(self, runs: int) -> bool:
+        """Say whether these runs would still leave a turn for each fix that waits."""
+        later = len(self._waiting) + COMPILING_RUNS * fixes.compiles(self._waiting)
+        return self._has_time_for(runs + later, RESERVED_RUNS)
 
     def _has_time_for(self, runs: int, reserved: int | None = None) -> bool:
         """Until something is kept, no time is set aside for confirming it."""
-        if reserved is None or self.best is self.versions.original:
+        if reserved is None:
             reserved = 0 if self.best is self.versions.original else RESERVED_RUNS
-        needed = (runs + reserved) * self.best.run_seconds
-        return time.monotonic() + needed < self.versions.deadline
+        return self._seconds_left(runs + reserved) > 0
+
+    def _seconds_left(self, after_runs: int) -> float:
+        return self.versions.deadline - time.monotonic() - after_runs * self.best.run_seconds
+
+
+def _leaks(signs: Signs) -> bool:
+    return any(finding["id"] == "memory-leak" for finding in signs.summary["findings"])
+
+
+def _looks_faster(estimate: Estimate | None) -> bool:
+    return bool(estimate and estimate.ratio * LEAST_GAIN < 1)
+
+
+def _is_clear(judgement: Judgement) -> bool:
+    return judgement.verdict != "unclear"
+
+
+def _told(error: GpulabError) -> str:
+    said = [line for line in error.evidence.splitlines() if line.strip()][-1:]
+    return " ".join([error.cause, *said])[:400]
 
 
 def _estimate(judgement: Judgement) -> Estimate:

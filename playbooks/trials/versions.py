@@ -1,14 +1,17 @@
 """Versions of one program that differ in their fixes: to time, to profile and to prove."""
 
+import contextlib
 import functools
 import itertools
 import json
 import math
+import statistics
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpulab.comparison.statistics import SLOW_STEP
 from gpulab.comparison.timings import STEP, Timings, timings
 from gpulab.errors import GpulabError
 from gpulab.progress import say
@@ -18,13 +21,15 @@ from gpulab.session.session import Session, open_session
 from playbooks.passes import kind_of
 from playbooks.profile import profile
 from playbooks.trials import rerun
-from playbooks.tuning import agreement
+from playbooks.tuning import agreement, fixes
 from playbooks.tuning.agreement import Agreement, Records
 from playbooks.tuning.fixes import FIXES, ROUNDING
 from playbooks.tuning.signs import Signs
 
 SHORTEST_TIMEOUT_SECONDS = 60
 PATIENCE = 2  # for a trial's first run, in runs of the original
+USUAL_WARMUP, MOST_FIRST_USES, UNEVEN = 3, 3, 1.1
+TOO_LONG_TO_COMPILE = "Compiling needs a larger --budget."
 # With a GPU, and without.
 PROFILE_PASSES = {True: ["baseline", "trace", "torch"], False: ["baseline", "sample", "torch"]}
 
@@ -62,7 +67,7 @@ class Version:
 
 
 class Versions:
-    """Runs them as sessions in one folder. No run may last much beyond the `deadline`."""
+    """Runs them as sessions in one folder."""
 
     def __init__(self, workload: Workload, plan: Plan, folder: Path) -> None:
         self.workload, self.plan, self.folder = workload, plan, folder
@@ -80,23 +85,45 @@ class Versions:
     def profile(self, version: Version, has_gpu: bool) -> Session:
         session = self._run(version, "profile", PROFILE_PASSES[has_gpu])
         version.add(session)
+        # Its first pass may have had to compile.
+        walls = (each.wall_ns for each in session.manifest.passes.values() if each.wall_ns)
+        version.run_seconds = min(walls) / 1e9
         return session
 
-    def time(self, version: Version) -> Timings:
-        """Time one run. One that is plainly too slow is given up, unless it has to compile."""
-        compiles = any(FIXES[name].compiles for name in version.fixes)
-        is_known = version.runs or compiles or not self.original.runs
-        patience = math.inf if is_known else PATIENCE * self.original.run_seconds
+    def outlast_first_uses(self) -> None:
+        """Warm up for longer if the original stalled now and then, as for a shape that is new.
+
+        Such a stall is paid once, and is no part of the gain. One that recurs is met again.
+        """
+        steps, warmup = self.original.runs[-1].figures[STEP][0], self.workload.warmup
+        usual_ns = statistics.median(steps)
+        slow = [number for number, ns in enumerate(steps, 1) if ns > SLOW_STEP * usual_ns]
+        if not 0 < len(slow) <= MOST_FIRST_USES or statistics.fmean(steps) < UNEVEN * usual_ns:
+            return
+        self.workload.warmup = (USUAL_WARMUP if warmup is None else warmup) + slow[-1]
+        with contextlib.suppress(GpulabError):
+            session = self._run(self.original, "time", ["baseline"])
+            if len(timings(session).figures.get(STEP, [[]])[0]) >= len(steps):
+                self.original = Version(self.original.fixes)
+                self.original.add(session)
+                return
+        self.workload.warmup = warmup  # the program ends too soon for that
+
+    def time(self, version: Version, to_compile_seconds: float = math.inf) -> Timings:
+        """Time one run. A first one that is plainly too slow is given up."""
+        patience, complaint = math.inf, ""
+        if not version.runs and fixes.compiles(version.fixes):
+            patience, complaint = to_compile_seconds, TOO_LONG_TO_COMPILE
+        elif not version.runs and self.original.runs:
+            patience = PATIENCE * self.original.run_seconds
+            complaint = f"It took over {PATIENCE} times as long, and was ended."
         began = time.monotonic()
         try:
             return version.add(self._run(version, "time", ["baseline"], most_seconds=patience))
         except GpulabError as error:
-            if type(error) is GpulabError and time.monotonic() - began > max(
-                patience, SHORTEST_TIMEOUT_SECONDS
-            ):
-                raise GpulabError(
-                    f"It took over {PATIENCE} times as long, and was ended.", ""
-                ) from error
+            was_ended = time.monotonic() - began > max(patience, SHORTEST_TIMEOUT_SECONDS)
+            if type(error) is GpulabError and was_ended:
+                raise GpulabError(complaint, "") from error
             raise
 
     @functools.cached_property
@@ -130,7 +157,10 @@ class Versions:
         say(f"\n{purpose.capitalize()}: {version.label}", "bold")
         workload = self.workload.model_copy(deep=True, update={"fixes": version.fixes})
         workload.env |= env or {}
-        left = max(SHORTEST_TIMEOUT_SECONDS, min(most_seconds, self.deadline - time.monotonic()))
+        # What confirms a result may overrun the deadline, but a run that hangs is ended.
+        longest = PATIENCE * max(version.first_start_up_ns / 1e9, self.original.run_seconds)
+        left = min(most_seconds, max(longest, self.deadline - time.monotonic()))
+        left = max(SHORTEST_TIMEOUT_SECONDS, left)
         plan = Plan.model_validate(
             self.plan.model_dump(exclude={"id", "folder", "repeats"})
             | {"passes": passes, "optional": [n for n in passes if kind_of(n).is_extra]}

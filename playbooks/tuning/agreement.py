@@ -17,6 +17,8 @@ QUANTITIES = ("outputs", "loss", "gradients", "updates")
 TIMES_THE_FLOOR, TIMES_THE_UNIT = 4, 16
 # Some models amplify rounding without bound. Unrelated results are 1.4 apart.
 MOST_DISTANCE, MOST_CHANGE_OF_NORM = 0.7, 0.2
+SCRAMBLED, REVERSED = MOST_DISTANCE / 2, 1.8
+OF_WEIGHTS = ("gradients", "updates")
 
 # By "RANK QUANTITY STEP NUMBER": for each tensor its size, its norm and its sketch.
 Records = dict[str, list[list[float]]]
@@ -31,6 +33,7 @@ class Agreement(NamedTuple):
     verdict: str
     reason: str | None = None
     errors: dict[str, float] | None = None
+    by_norm_only: int = 0  # of how many weights
 
 
 def read_records(folder: Path) -> Records:
@@ -51,7 +54,7 @@ def why_unprovable(original: Records, again: Records) -> str | None:
     floor = errors_of(original, again)
     if not floor.keys() & set(QUANTITIES):
         return "gpulab saw no model's outputs, and no optimizer, in the program."
-    unsteady = [q for q in QUANTITIES if floor.get(q, Error()).distance > MOST_DISTANCE / 2]
+    unsteady = [q for q in QUANTITIES if floor.get(q, Error()).distance > SCRAMBLED]
     if not unsteady:
         return None
     what = "batches" if floor.get("inputs", Error()).distance > 0.01 else unsteady[0]
@@ -72,12 +75,18 @@ def judge(
     shown = {quantity: min(distance, 1e9) for quantity, distance in found.items()}
     if not any(found.values()):
         return Agreement(IDENTICAL, errors=shown)
-    floors = [errors_of(original, again)]
-    beyond = _beyond(errors, floors, unit)
-    if beyond and all(_is_plausible(errors[quantity]) for quantity in found):
-        beyond = _beyond(errors, [*floors, errors_of(original, rounded())], unit)
+    beyond = _beyond(errors, [errors_of(original, again)], unit)
+    scrambled: dict[str, set[int]] = {}
+    if beyond and all(_may_be_rounding(quantity, errors[quantity]) for quantity in found):
+        noisy = rounded()
+        scrambled = _scrambled(original, noisy)
+        steady, *others = (_steady(run, scrambled) for run in (original, trial, again, noisy))
+        of_trial, *floors = (errors_of(steady, other) for other in others)
+        # Scrambled or not, the whole may differ only so much more than the rounded run does.
+        beyond = _beyond(of_trial, floors, unit) or _further(errors, errors_of(original, noisy))
     if not beyond:
-        return Agreement(WITHIN_ROUNDING, errors=shown)
+        by_norm_only = max(map(len, scrambled.values()), default=0)
+        return Agreement(WITHIN_ROUNDING, errors=shown, by_norm_only=by_norm_only)
     if _first_batches_differ(original, trial):
         return Agreement(NOT_PROVED, "The model gets other batches.", shown)
     if math.isinf(found[beyond]):
@@ -94,6 +103,46 @@ def _beyond(errors: dict[str, Error], floors: list[dict[str, Error]], unit: floa
         if errors[quantity].distance > allowed or not _is_plausible(errors[quantity]):
             return quantity
     return None
+
+
+def _further(errors: dict[str, Error], floor: dict[str, Error]) -> str | None:
+    for quantity in (quantity for quantity in OF_WEIGHTS if quantity in errors):
+        allowed = min(REVERSED, max(MOST_DISTANCE, 2 * floor.get(quantity, Error()).distance))
+        if errors[quantity].distance > allowed:
+            return quantity
+    return None
+
+
+def _may_be_rounding(quantity: str, error: Error) -> bool:
+    return _is_plausible(error._replace(distance=0) if quantity in OF_WEIGHTS else error)
+
+
+def _scrambled(original: Records, rounded: Records) -> dict[str, set[int]]:
+    """Find the weights whose gradients or updates rounding alone turns another way.
+
+    In a deep network that has just been initialised, that is all but the last layers. A record
+    with no others is left whole, and so proves nothing.
+    """
+    found = {}
+    for key, tensors in original.items():
+        if key.split()[1] not in OF_WEIGHTS or not tensors:
+            continue
+        if SCRAMBLED < _error(tensors, rounded.get(key, [])).distance < math.inf:
+            pairs = enumerate(zip(tensors, rounded[key], strict=True))
+            places = {n for n, (old, new) in pairs if _error([old], [new]).distance > SCRAMBLED}
+            if any(tensor[1] for n, tensor in enumerate(tensors) if n not in places):
+                found[key] = places
+    return found
+
+
+def _steady(records: Records, scrambled: dict[str, set[int]]) -> Records:
+    """Set the scrambled tensors apart, with only their sizes and norms."""
+    kept = dict(records)
+    for key, places in scrambled.items():
+        numbered = list(enumerate(records.get(key, [])))
+        kept[key] = [tensor for place, tensor in numbered if place not in places]
+        kept[f"{key} norms"] = [tensor[:2] for place, tensor in numbered if place in places]
+    return kept
 
 
 def _is_plausible(error: Error) -> bool:

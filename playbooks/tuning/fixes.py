@@ -29,6 +29,7 @@ class Fix:
     precision: str | None = None  # to which it lowers the program's
     replaces: tuple[str, ...] = ()
     compiles: bool = False
+    adds_launches: bool = False  # so it can be slower, until they are compiled away
 
     @property
     def source(self) -> str:
@@ -43,11 +44,20 @@ def _costs_less(cause: str) -> Callable[[Signs, Signs], bool]:
     return lambda before, after: after.cost_ns(cause) < 0.8 * before.cost_ns(cause)
 
 
+def _is_in_the_model(signs: Signs) -> bool:
+    """Say whether the model would take most of a step, once the other fixes have worked."""
+    curable = (causes.ANOMALY, causes.GC, causes.ALLOCATION, causes.DATA, causes.UNEXPLAINED)
+    rest = 1 - sum(map(signs.share, curable))
+    return signs.share(causes.COMPUTE) + signs.share(causes.LAUNCH) > max(0.1, rest / 2)
+
+
 def _has_more(pattern: str) -> Callable[[Signs, Signs], bool]:
     return lambda before, after: after.count(pattern) > before.count(pattern)
 
 
 CONVOLUTIONS = "aten::conv(2d|_transpose2d)"
+CUDNN_ATTENTION, ATTENTION = "cudnn.*(sdpa|attention)", "(?i)att(entio)?n"
+FUSED = "_fused_(adam|sgd)|Fused(Adam|Sgd)"
 COMPILED = "^(Torch-Compiled Region|CompiledFunction|triton_(poi|red|per))"
 BEFORE_THE_CALL = "before the model's first call at {}"
 # In the order in which they are tried, unless a finding calls for a later one.
@@ -82,7 +92,7 @@ FIXES = {
     "loader-workers": Fix(
         "loader_workers",
         "Load batches ahead, in more workers",
-        _costs(causes.DATA),
+        lambda signs: _costs(causes.DATA)(signs) and signs.has_frame("utils/data/dataloader"),
         lambda before, after: after.has_frame("_worker_loop"),
         "in the loader at {}",
         "DataLoader(..., num_workers={workers})",
@@ -101,9 +111,9 @@ FIXES = {
         "fused_optimizer",
         "Fuse the optimizer's step",
         lambda signs: (
-            signs.phase_share(causes.OPTIMIZER) >= WORTH_TRYING and not signs.count("_fused_|Fused")
+            signs.phase_share(causes.OPTIMIZER) >= WORTH_TRYING and not signs.count(FUSED)
         ),
-        _has_more("_fused_|Fused"),
+        _has_more(FUSED),
         "in the optimizer at {}",
         "torch.optim.AdamW(..., fused=True)  # or Adam, or SGD",
         answers=("unfused-optimizer",),
@@ -116,6 +126,16 @@ FIXES = {
         "where the model that {} calls is loaded",
         'from_pretrained(..., attn_implementation="sdpa")',
         answers=("unfused-attention",),
+    ),
+    "no-cudnn-attention": Fix(
+        "no_cudnn_attention",
+        "Keep attention off cuDNN, which plans anew for each length",
+        lambda signs: (
+            signs.count(CUDNN_ATTENTION) and signs.cpu_share_in(ATTENTION) >= WORTH_TRYING
+        ),
+        lambda before, after: not after.count(CUDNN_ATTENTION),
+        "after the import of torch",
+        "torch.backends.cuda.enable_cudnn_sdp(False)",
     ),
     "channels-last": Fix(
         "channels_last",
@@ -137,7 +157,7 @@ FIXES = {
     "tf32": Fix(
         "tf32",
         "Multiply float32 matrices in TF32",
-        lambda signs: signs.is_ampere and signs.flops_in("float32"),
+        lambda signs: signs.is_ampere and signs.float32_products_share >= WORTH_TRYING,
         lambda before, after: after.flops_in("float32") < before.flops_in("float32"),
         "after the import of torch",
         'torch.set_float32_matmul_precision("high")',
@@ -156,6 +176,7 @@ FIXES = {
         'with torch.autocast("{device}", torch.bfloat16):\n    outputs = model(...)',
         answers=("tensor-cores-unused", "memory-bound"),
         precision="bfloat16",
+        adds_launches=True,
     ),
     "static-cache": Fix(
         "static_cache",
@@ -163,7 +184,9 @@ FIXES = {
         lambda signs: signs.has_gpu and signs.has_frame("transformers/generation/"),
         lambda before, after: after.graph_share > before.graph_share,
         "in the call at {}",
-        'model.generate(..., cache_implementation="static")',
+        "cache = StaticCache(model.config, max_cache_len=LONGEST)  # once\n"
+        "cache.reset()\n"
+        "model.generate(..., past_key_values=cache)",
         answers=("launch-bound",),
         compiles=True,
     ),
@@ -171,7 +194,7 @@ FIXES = {
         "compiled",
         "Compile the model",
         lambda signs: (
-            signs.share(causes.COMPUTE) + signs.share(causes.LAUNCH) > 0.5
+            _is_in_the_model(signs)
             and not (signs.count(COMPILED) or signs.has_frame("transformers/generation/"))
         ),
         _has_more(COMPILED),
@@ -184,8 +207,12 @@ FIXES = {
         "cuda_graphs",
         "Compile the model, and replay it as CUDA graphs",
         lambda signs: (
-            signs.share(causes.LAUNCH) >= 0.1
+            (
+                signs.share(causes.LAUNCH) >= 0.1
+                or (signs.has_short_kernels and _is_in_the_model(signs))
+            )
             and signs.graph_share < 0.5
+            and signs.has_room_twice  # graphs keep memory of their own
             and not signs.has_frame("transformers/generation/")
         ),
         lambda before, after: after.graph_share > before.graph_share,
@@ -209,14 +236,19 @@ def parse(names: Iterable[str]) -> list[str]:
 
 
 def suggested(signs: Signs) -> list[str]:
-    """List the fixes that apply. Those that answer a finding come first, and slow trials last."""
+    """List the fixes that apply. Those that lower precision come late, and slow trials last."""
     ranks = {finding["id"]: rank for rank, finding in enumerate(signs.summary["findings"])}
 
-    def urgency(name: str) -> tuple[bool, int]:
-        answered = (ranks[finding] for finding in FIXES[name].answers if finding in ranks)
-        return FIXES[name].compiles, min(answered, default=len(ranks))
+    def urgency(name: str) -> tuple[bool, bool, bool, int]:
+        fix = FIXES[name]
+        rank = min((ranks[each] for each in fix.answers if each in ranks), default=len(ranks))
+        return fix.compiles, not fix.replaces, bool(fix.precision), rank
 
     return sorted((name for name, fix in FIXES.items() if fix.applies(signs)), key=urgency)
+
+
+def compiles(names: Iterable[str]) -> bool:
+    return any(FIXES[name].compiles for name in names)
 
 
 def with_fix(names: Iterable[str], name: str) -> list[str]:

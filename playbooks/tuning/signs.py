@@ -1,12 +1,17 @@
 """What a profile shows that bears on a fix."""
 
+import math
 import re
 from functools import cached_property
 
+from gpulab.analysis import causes
 from gpulab.analysis.summary import current_summary
+from gpulab.comparison.timings import timings
 from gpulab.session.session import Session
 
 AMPERE = 8
+# With kernels shorter than this, launching them limits a step once the GPU's work is sped up.
+SHORT_KERNEL_NS = 80_000
 NAMES = """
 SELECT name::VARCHAR AS name, sum(count) AS count FROM measured_kernels GROUP BY ALL
 UNION ALL SELECT name, count(*) FROM {}.operators GROUP BY ALL
@@ -43,6 +48,30 @@ class Signs:
     def flops_in(self, dtype: str) -> int:
         rows = self.summary["gpu_by_operator"]
         return sum(row["flops"] or 0 for row in rows if row["dtype"] == dtype)
+
+    @property
+    def float32_products_share(self) -> float:
+        """Return the share of the GPU's time that float32 matrix products take."""
+        rows = self.summary["gpu_by_operator"]
+        products = (r for r in rows if r["dtype"] == "float32" and "conv" not in r["name"])
+        total_ns = sum(row["gpu_ns"] for row in rows)
+        return sum(row["gpu_ns"] for row in products if row["flops"]) / max(1, total_ns)
+
+    @property
+    def has_short_kernels(self) -> bool:
+        steps = self.summary["steps"]
+        return (steps["gpu_busy_ns"] or 0) < SHORT_KERNEL_NS * (steps["kernels"] or 0)
+
+    @property
+    def has_room_twice(self) -> bool:
+        sizes = [gpu["memory_bytes"] for gpu in self.summary["devices"] if gpu["memory_bytes"]]
+        peak = timings(self.session).peak_memory_bytes or 0
+        return 2.5 * peak <= min(sizes, default=math.inf)
+
+    def cpu_share_in(self, pattern: str) -> float:
+        """Return the share of a step that the GPU waits for CPU work in a matching function."""
+        costs = (c for c in self.summary["budget"] if c["cause"] == causes.CPU and c["source"])
+        return sum(c["ns"] for c in costs if re.search(pattern, str(c["source"]))) / self.step_ns
 
     @cached_property
     def work(self) -> dict[str, int]:

@@ -76,3 +76,23 @@ def test_the_file_applies_the_fix_in_a_python_without_gpulab(tuned):
 def test_what_cannot_be_tuned_is_refused_before_anything_runs(tmp_path, flags, message):
     assert message in failure_of(invoke("tune", "--host=local", *flags, cwd=tmp_path))
     assert not list(tmp_path.iterdir())
+
+
+STALLING = """import sys, time, torch
+model = torch.nn.Linear(8, 8)
+optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=True)
+for step in range(int(sys.argv[1])):
+    model(torch.randn(4, 8)).sum().backward()
+    optimizer.step()
+    time.sleep(5 if step == 4 else 0.1)
+"""
+
+
+@pytest.mark.parametrize(("length", "is_left_out"), [(1000, True), (11, False)])
+def test_a_stall_that_comes_once_is_no_part_of_the_step(tmp_path, length, is_left_out):
+    (tmp_path / "train.py").write_text(STALLING)
+    flags = ["--host=local", f"--python={workload_python()}", "--steps=6", "--budget=1s", "--json"]
+
+    result = result_of(invoke("tune", f"--command=python train.py {length}", *flags, cwd=tmp_path))
+
+    assert (result["before"]["step_ns"] < 5e9 / 6) == is_left_out

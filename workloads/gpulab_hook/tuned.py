@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import os
+import sys
+import types
 from pathlib import Path
-from typing import Any
 
 from gpulab_hook import call_stacks
 
-_names: dict[str, Any] = {"__name__": __name__}
+_fixes = types.ModuleType("gpulab_hook.fix_file")
 
 
 def apply(*_: object) -> None:
     if source := os.environ.get("GPULAB_FIXES"):
-        exec(compile(source, Path(__file__).with_name("fix_file.py"), "exec"), _names)
+        sys.modules[_fixes.__name__] = _fixes  # where torch.compile looks for its names
+        exec(compile(source, Path(__file__).with_name("fix_file.py"), "exec"), vars(_fixes))
 
 
 def applied() -> dict[str, tuple[str, int | None, str] | None]:
     """Return the program's own line at which each fix first changed something."""
     places = {}
-    for fix, stack in _names.get("applied", {}).items():
+    for fix, stack in getattr(_fixes, "applied", {}).items():
         own = [(f.filename, f.lineno, f.name) for f in stack if call_stacks.is_users(f.filename)]
         places[fix] = own[-1] if own else None
     return places

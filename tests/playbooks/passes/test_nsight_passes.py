@@ -195,6 +195,16 @@ def test_refused_counters_are_found_before_the_workload_starts_and_a_paused_dcgm
     assert calls() == ["ncu None None"] * 2
 
 
+def test_an_ncu_from_before_filter_mode_is_refused(monkeypatch):
+    real = os.environ["STANDIN_NCU"]
+    old = write(Path("old"), {"ncu": f'#!/bin/sh\n"{real}" "$@" | grep -v -e --filter-mode\n'})
+    (old / "ncu").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{old.absolute()}:{os.environ['PATH']}")
+
+    with pytest.raises(GpulabError, match=r"old/ncu is too old: .* 2023\.2 or newer"):
+        run("ncu")
+
+
 def test_an_extra_pass_that_captures_nothing_has_failed_but_the_report_stands(monkeypatch, capsys):
     monkeypatch.setenv("STANDIN_BEHAVIOUR", "nothing")
     Path("train.py").write_text(ENDLESS.replace("while True", "for _ in range(3)"))

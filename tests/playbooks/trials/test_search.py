@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -21,27 +22,30 @@ class Program:
     def __init__(self, factors, crashes=(), wrong=(), idle=(), leaks=(), seconds=math.inf):
         self.factors, self.crashes, self.wrong, self.idle = factors, crashes, wrong, idle
         self.leaks, self.deadline = leaks, time.monotonic() + seconds
-        self.original = Version([])
+        self.original, self.proofs = Version([]), set()
         self.time(self.original)
 
-    def time(self, version):
+    def time(self, version, _seconds=None):
         if set(version.fixes) & set(self.crashes):
             raise GpulabError("The program failed.", "", "RuntimeError: view size")
         step = 100 * math.prod(self.factors[name] for name in version.fixes)
-        version.runs.append(of_steps([[step + len(version.runs) % 2 / 10] * 8]))
+        run = of_steps([[step + len(version.runs) % 2 / 10] * 8])
+        version.runs.append(replace(run, unsteady=float("compiled" in self.factors)))
         version.applied = {name: None for name in version.fixes if name not in self.idle}
         version.run_seconds = 10
         return version.runs[-1]
 
     def prove(self, version):
+        self.proofs.add(tuple(version.fixes))
         is_wrong = set(version.fixes) & set(self.wrong)
         verdict = (agreement.NOT_PROVED, "It differs.") if is_wrong else (agreement.IDENTICAL,)
-        return agreement.Agreement(*verdict)
+        version.agreement = agreement.Agreement(*verdict)
+        return version.agreement
 
     def profile(self, version, _has_gpu=True):
         self.time(version)
         findings = [{"id": "memory-leak"} for name in version.fixes if name in self.leaks]
-        summary = {"findings": findings, "steps": {"gpu_busy_ns": 100}}
+        summary = {"findings": findings, "steps": {"gpu_busy_ns": 20}}
         return SimpleNamespace(summary=summary, has_gpu=True, step_ns=100)
 
 
@@ -53,6 +57,7 @@ def searched(monkeypatch):
             took_effect = lambda *_, name=name: name not in unseen  # noqa: E731
             precision = "bfloat16" if name == "lower" else None
             fix = SimpleNamespace(replaces=(), precision=precision, took_effect=took_effect)
+            fix.compiles, fix.adds_launches = name == "compiled", False
             monkeypatch.setitem(fixes.FIXES, name, fix)
         monkeypatch.setattr(fixes, "suggested", lambda _: list(factors))
         monkeypatch.setattr(search, "Signs", lambda signs: signs)
@@ -68,6 +73,7 @@ def searched(monkeypatch):
     [
         (0.5, "crashes", "The program failed. RuntimeError: view size"),
         (0.5, "wrong", "It differs."),
+        (0.5, "leaks", "With it, memory grows in every step."),
         (0.5, "idle", "It found nothing to change."),
         (0.5, "unseen", "The profile shows no sign that it took effect."),
         (2.0, None, "It is slower."),
@@ -105,3 +111,34 @@ def test_the_budget_keeps_time_to_confirm_what_was_found(searched):
     done = searched({"first": 0.5, "second": 0.5}, seconds=50)
 
     assert (done.best.fixes, done.trials["second"].reason) == (["first"], search.NO_TIME)
+
+
+def test_on_a_short_budget_fixes_get_one_run_each_and_one_proof_so_that_compiling_is_tried(
+    searched,
+):
+    done = searched({"small": 0.9, "hidden": 1.05, "compiled": 0.5}, seconds=200)
+
+    assert done.best.fixes == ["small", "hidden", "compiled"]
+    assert [len(done.trials[name].version.runs) for name in ("small", "hidden")] == [1, 1]
+    assert done.versions.proofs == {("small", "hidden", "compiled")}
+    assert done.gain.verdict == "faster"
+
+
+def test_what_waited_for_the_compiler_is_dropped_if_that_fails(searched):
+    factors = {"hidden": 1.05, "small": 0.8, "compiled": 0.5}
+
+    done = searched(factors, seconds=200, crashes=["compiled"])
+
+    assert (done.best.fixes, done.trials["hidden"].reason) == (["small"], search.NO_FASTER)
+
+
+def test_a_wrong_fix_among_several_that_are_proved_together_is_found(searched):
+    factors = {"good": 0.8, "bad": 0.8, "compiled": 0.5}
+
+    done = searched(factors, seconds=200, wrong=["bad"])
+
+    assert (done.best.fixes, done.trials["bad"].reason) == (["good", "compiled"], "It differs.")
+
+
+def test_on_a_short_budget_a_fix_that_ran_much_slower_is_not_kept(searched):
+    assert searched({"slow": 1.3, "compiled": 0.5}, seconds=200).best.fixes == ["compiled"]

@@ -102,3 +102,27 @@ def test_nothing_is_proved_of_a_program_that_differs_from_itself():
     proved = agreement.judge(run(1), run(-1), run(1), 2**-23, dict)
 
     assert proved.verdict == agreement.NOT_PROVED and "Two runs" in proved.reason
+
+
+@pytest.mark.parametrize(
+    ("early", "last", "verdict"),
+    [
+        ([4, 10, -8, 6], [4, 1, 0.6, 0.81], agreement.WITHIN_ROUNDING),
+        ([4, 10, -6, -8], [4, 1, 0.6, 0.81], agreement.NOT_PROVED),
+        ([4, 10, -8, 6], [4, 1, -0.6, -0.8], agreement.NOT_PROVED),
+        ([4, 20, 12, 16], [4, 1, 0.6, 0.8], agreement.NOT_PROVED),
+        ([4, 0, 0, 0], [4, 1, 0.6, 0.8], agreement.NOT_PROVED),
+    ],
+    ids=["rounded", "reversed", "the last layer reversed", "doubled", "frozen"],
+)
+def test_gradients_that_rounding_scrambles_are_judged_by_their_norms(early, last, verdict):
+    def run(*gradients):
+        return {"0 outputs 0 0": [[4, 1, 1, 0]], "0 gradients 0 0": list(gradients)}
+
+    original = run([4, 10, 6, 8], [4, 1, 0.6, 0.8])
+    rounded = run([4, 10.5, 8, -6], [4, 1, 0.62, 0.78])
+
+    proved = agreement.judge(original, original, run(early, last), 2**-8, lambda: rounded)
+
+    assert proved.verdict == verdict
+    assert proved.by_norm_only == (verdict == agreement.WITHIN_ROUNDING)

@@ -2,20 +2,31 @@
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_flatten
 
 from gpulab_hook.fixes.base import Call, map_tensors, note, on_models
 
 
 def capture_model(model: Any, call: Call) -> Call:
-    note("cuda-graphs")
     inner = getattr(model, "_orig_mod", model)  # if the program has compiled it without graphs
-    replay = torch.compile(inner._call_impl, mode="reduce-overhead")
+    replay, latest = torch.compile(inner._call_impl, mode="reduce-overhead"), None
 
-    def replay_and_copy(*arguments: Any, **options: Any) -> Any:
-        """Copy the outputs, since the next replay writes over them."""
+    def replay_if_repeated(*arguments: Any, **options: Any) -> Any:
+        """Run a call plainly if it differs from the one before.
+
+        So a rare shape is never compiled, and what a model keeps for a shape, such as a mask, is
+        not made inside a graph. Outputs are copied, since the next replay writes over them.
+        """
+        nonlocal latest
+        tensors = filter(torch.is_tensor, tree_flatten((arguments, options))[0])
+        kind = [model.training, torch.is_grad_enabled(), *(tensor.shape for tensor in tensors)]
+        is_repeated, latest = kind == latest, kind
+        if not is_repeated:
+            return inner._call_impl(*arguments, **options)
+        note("cuda-graphs")
         return map_tensors(torch.clone, replay(*arguments, **options))
 
-    return replay_and_copy
+    return replay_if_repeated
 
 
 on_models(capture_model)

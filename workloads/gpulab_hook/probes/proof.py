@@ -7,6 +7,7 @@ not build up from step to step, and yet a stale copy of the weights shows.
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import os
 import threading
@@ -23,7 +24,7 @@ from gpulab_hook import held_randomness
 from gpulab_hook.patching import hide_from_compiler, hooked, is_compiling, on_import
 from gpulab_hook.probes import BaseProbe
 
-STEPS, RECORDS_IN_A_STEP = 5, 8
+STEPS, RECORDS_IN_A_STEP, MOST_TOKENS = 5, 8, 16
 SCALE = 0.9
 BUCKETS, CHUNK = 32, 1 << 20
 
@@ -116,13 +117,15 @@ class Probe(BaseProbe):
             self._rounded.add(id(weight))
             if weight.is_floating_point() and not torch.nn.parameter.is_lazy(weight):
                 size = max(self._rounding, torch.finfo(weight.dtype).eps)
-                noise = torch.rand(weight.shape, generator=torch.Generator()) * 2 - 1
-                weight.data.copy_(weight.data * (1 + size * noise.to(weight.device)))
+                chance = torch.Generator(weight.device)
+                noise = torch.rand(weight.shape, generator=chance, device=weight.device) * 2 - 1
+                weight.data.copy_(weight.data * (1 + size * noise))
 
     def _watch_generation(self, module: Any) -> None:
         """Record each token's scores, and dictate the token: a near tie would part two runs."""
         mixin = module.GenerationMixin
         generate, make_processors = mixin.generate, mixin._get_logits_processor
+        make_criteria = mixin._get_stopping_criteria
 
         def record(tokens: Any, scores: Any) -> Any:
             self._record("outputs", scores)
@@ -138,6 +141,15 @@ class Probe(BaseProbe):
             processors = make_processors(*arguments, **options)
             return type(processors)([record, *processors, dictate])
 
+        @functools.wraps(make_criteria)
+        def ending_early(*arguments: Any, **options: Any) -> Any:
+            criteria, asked = make_criteria(*arguments, **options), itertools.count(1)
+
+            def has_enough(tokens: Any, *_: Any, **_options: Any) -> Any:
+                return tokens.new_full(tokens.shape[:1], next(asked) > MOST_TOKENS).bool()
+
+            return type(criteria)([*criteria, has_enough])
+
         @functools.wraps(generate)
         def watched(model: Any, *arguments: Any, **options: Any) -> Any:
             self._round(p for p in model.parameters() if id(p) not in self._rounded)
@@ -150,6 +162,7 @@ class Probe(BaseProbe):
                     self._next_step()
 
         mixin.generate, mixin._get_logits_processor = watched, with_ours
+        mixin._get_stopping_criteria = ending_early
 
 
 def sketch(tensor: Any) -> list[float]:
