@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,8 +16,11 @@ from gpulab_hook import sampler
 Step = Callable[[], None]
 
 
-def generation(core: int) -> Step:
-    return flan_t5.make_step(*flan_t5.load("large", "random", "cuda"))
+def generation(core: int, on_token: Callable[[], None] | None = None) -> Step:
+    model, tokens = flan_t5.load("large", "random", "cuda")
+    if on_token:
+        model.lm_head.register_forward_hook(lambda *_: on_token())
+    return flan_t5.make_step(model, tokens)
 
 
 def training(core: int) -> Step:
@@ -45,10 +49,26 @@ def profiler(name: str | None) -> Any:
     return torch.profiler.profile(with_stack=True) if name else contextlib.nullcontext()
 
 
+class Turn:
+    """The contender's side of the protocol."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._requests, self._answers = options.requests.open(), options.answers.open("w")
+        self.is_warm, self._began = False, 0
+
+    def hand_over(self, time_ns: int | None = None) -> None:
+        """End this turn, and wait for the next."""
+        if self.is_warm:
+            print(time_ns or time.perf_counter_ns() - self._began, file=self._answers, flush=True)
+            if self._requests.readline() != "go\n":
+                sys.exit()
+            self._began = time.perf_counter_ns()
+
+
 def main() -> None:
     workloads = {"generation": generation, "training": training}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=workloads)
+    parser.add_argument("workload", choices=[*workloads, "tokens"])
     parser.add_argument("steps", type=int)
     parser.add_argument("--torch-profiler", choices=["cuda", "stacks"])
     parser.add_argument("core", type=int)
@@ -56,9 +76,13 @@ def main() -> None:
     parser.add_argument("answers", type=Path)
     options = parser.parse_args()
 
-    step = workloads[options.workload](options.core)
+    turn, by_token = Turn(options), options.workload == "tokens"
+    if by_token:
+        step = generation(options.core, turn.hand_over)
+    else:
+        step = workloads[options.workload](options.core)
 
-    def turn() -> int:
+    def take_steps() -> int:
         # Starting and stopping torch.profiler is not held against it.
         with profiler(options.torch_profiler):
             began = time.perf_counter_ns()
@@ -67,14 +91,16 @@ def main() -> None:
                     step()
             return time.perf_counter_ns() - began
 
-    with options.requests.open() as requests, options.answers.open("w") as answers:
-        step()
-        sampler.start(sampler.STEPPING_INTERVAL_US)  # if GPULAB_SAMPLER asks for it
-        warm_up = turn()
-        os.sched_setaffinity(0, {options.core})
-        print(warm_up, file=answers, flush=True)
-        while requests.readline() == "go\n":
-            print(turn(), file=answers, flush=True)
+    step()
+    sampler.start(sampler.STEPPING_INTERVAL_US)  # if GPULAB_SAMPLER asks for it
+    time_ns = take_steps()
+    os.sched_setaffinity(0, {options.core})
+    turn.is_warm = True
+    turn.hand_over(time_ns)
+    while True:
+        time_ns = take_steps()
+        if not by_token:
+            turn.hand_over(time_ns)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ HERE = project_root() / "benchmarks"
 STORM_LAUNCHES = 100_000
 TRAINING_STEPS = 10
 CLOSE_RIVALS = 2  # processes each for gpulab and the floor
+CLOSE_CALL = 4  # processes for each contender, where the claim is a few percent
+TOKENS_IN_A_STEP = 20
 CONTINUOUS_STEPS = 2
 CONTINUOUS_ROUNDS = 6
 CONTINUOUS = {"GPULAB_DURATION": "500ms", "GPULAB_EVERY": "7s"}
@@ -46,6 +48,10 @@ class Bench:
         injected = dict.fromkeys(["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"], self.tracer)
         folder = {"GPULAB_TRACE_DIR": str(self.folder / "trace")}
         return Contender(plain.argv, {**plain.env, **injected, **folder, **settings})
+
+    def floor(self, plain: Contender) -> Contender:
+        library = str(_build_floor(self.folder))
+        return Contender(plain.argv, {**plain.env, "CUDA_INJECTION64_PATH": library})
 
     def sampled(self, plain: Contender) -> Contender:
         """Trace as the trace pass does: with the sampler, whose gate is a path that exists."""
@@ -72,6 +78,17 @@ def flan_t5(bench: Bench) -> Result:
         size = sum(path.stat().st_size for path in bench.folder.glob(files))
         result[f"{name}_bytes_per_kernel"] = round(size / kernels, 1)
     return result
+
+
+def over_floor(bench: Bench) -> Result:
+    """Set the full trace of FLAN-T5 beside the floor. A turn is one token, for a host's speed
+    changes within a step."""
+    plain = bench.pytorch("tokens", 1)
+    bench = replace(bench, rounds=bench.rounds * TOKENS_IN_A_STEP)
+    ours = {"gpulab": bench.traced(plain), "gpulab, sampling": bench.sampled(plain)}
+    contenders = {"floor": bench.floor(plain), **ours}
+    turns = bench.run({n: replace(c, processes=CLOSE_CALL) for n, c in contenders.items()})
+    return {"intervals": {name: turns.ratio(name, "floor") for name in ours}}
 
 
 def training(bench: Bench) -> Result:
@@ -119,6 +136,7 @@ def _duty_cycle(bench: Bench, detach: str) -> Result:
 
 BENCHMARKS = {
     "flan-t5": flan_t5,
+    "over-floor": over_floor,
     "training": training,
     "storm": storm,
     "continuous": continuous,
@@ -127,24 +145,17 @@ BENCHMARKS = {
 
 
 def _against_peers(bench: Bench, plain: Contender, is_pytorch: bool) -> Result:
-    floor = {"CUDA_INJECTION64_PATH": str(_build_floor(bench.folder))}
     contenders = {
         "untraced": plain,
         "untraced again": plain,
-        "floor": Contender(plain.argv, {**plain.env, **floor}, CLOSE_RIVALS),
+        "floor": replace(bench.floor(plain), processes=CLOSE_RIVALS),
         "gpulab": replace(bench.traced(plain), processes=CLOSE_RIVALS),
         "nsys": Contender([_find_nsys(), "profile", *NSYS_OPTIONS, *plain.argv], plain.env),
     }
     for mode in ("cuda", "stacks") if is_pytorch else ():
         argv = [*plain.argv, "--torch-profiler", mode]
         contenders[f"torch.profiler, {mode}"] = Contender(argv, plain.env)
-    if is_pytorch:
-        contenders["gpulab, sampling"] = replace(bench.sampled(plain), processes=CLOSE_RIVALS)
-    times = bench.run(contenders).times
-    ours = {"gpulab_over_floor": "gpulab", "sampling_over_floor": "gpulab, sampling"}
-    return _ratios(times) | {
-        key: _quartiles(times[name], times["floor"]) for key, name in ours.items() if name in times
-    }
+    return _ratios(bench.run(contenders).times)
 
 
 def _ratios(times: dict[str, list[int]]) -> Result:

@@ -1,30 +1,43 @@
-"""Runs `invoke profile` for a benchmark. Several can run at once, since they share no lock."""
+"""Runs `invoke profile` or `invoke tune` for a benchmark."""
 
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import cast
+from typing import Any
 
+from benchmarks.sharing import PYTHONPATH, Machine
 from gpulab.errors import GpulabError, last_lines
 from gpulab.project import project_root
-from gpulab.session.summary_format import Summary
 
-NEEDS = "The programs need torch, transformers, Lightning, JAX, optax, pandas and sklearn."
+NEEDS = "docs/benchmarks.md lists the packages that the programs need."
 
 
-def profile(python: str, command: str, cwd: Path, out: Path, passes: str, *more: str) -> Summary:
-    flags = ["--host=local", f"--python={python}", f"--passes={passes}", "--json"]
-    flags += [f"--command={command}", f"--out={out}", *more]
-    (locks := out.with_suffix(".locks")).mkdir()
-    done = subprocess.run(
-        [sys.executable, "-m", "invoke", "--search-root", project_root(), "profile", *flags],
-        cwd=cwd,
-        env=os.environ | {"GPULAB_LOCKS": str(locks)},
-        capture_output=True,
-        text=True,
-    )
+def invoke(
+    task: str, python: str, command: str, cwd: Path, out: Path, *flags: str, on: Machine | None
+) -> Any:
+    """Run it alone, or as a job `on` a machine that it shares."""
+    flags += ("--host=local", f"--python={python}", f"--command={command}", f"--out={out}")
+    if on:
+        flags += (f"--env=PYTHONPATH={PYTHONPATH}",)
+    with (log := out.with_suffix(".log")).open("w") as progress:
+        done = subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "invoke",
+                "--search-root",
+                project_root(),
+                task,
+                *flags,
+                "--json",
+            ],
+            cwd=cwd,
+            env=os.environ | (on.variables(out.name) if on else {}),
+            stdout=subprocess.PIPE,
+            stderr=progress,
+        )
     if done.returncode:
-        raise GpulabError(f"{out.name} could not be profiled.", NEEDS, last_lines(done.stderr))
-    return cast(Summary, json.loads(done.stdout))
+        raise GpulabError(f"`{task}` failed on {out.name}.", NEEDS, last_lines(log.read_text()))
+    return json.loads(done.stdout)

@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks import analysis, overhead, transfers, verdicts
 from benchmarks.diagnosis import score
 from benchmarks.model import agreement
+from benchmarks.tuning import gains
 from gpulab.errors import GpulabError, suggest
 from gpulab.progress import say, stage
 from gpulab.remote.workspace import venvs
@@ -21,7 +22,7 @@ WITHOUT_GPU: dict[str, Callable[[int | None, Path, analysis.Show], analysis.Resu
     "compare": verdicts.measure,
     "upload": transfers.measure,
 }
-OF_SESSIONS = {"diagnosis": score.measure, "model": agreement.measure}
+OF_SESSIONS = {"diagnosis": score.measure, "model": agreement.measure, "tune": gains.measure}
 WITH_GPU = [*overhead.BENCHMARKS, *OF_SESSIONS]
 NAMES = [*WITH_GPU, *WITHOUT_GPU]
 

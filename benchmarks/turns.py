@@ -8,6 +8,7 @@ each "go" with the nanoseconds that its turn took, and exits on any other line.
 """
 
 import contextlib
+import math
 import os
 import random
 import select
@@ -18,6 +19,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
+from gpulab.comparison.statistics import student
 from gpulab.errors import GpulabError, last_lines
 
 EXIT_SECONDS = 8
@@ -33,14 +37,32 @@ class Contender:
 
 @dataclass(frozen=True)
 class Turns:
-    times: dict[str, list[int]]  # of each contender, in each round
+    by_process: dict[str, list[list[int]]]  # for each contender's processes, each round's time
     began_ns: int  # when warming up was over
+
+    @property
+    def times(self) -> dict[str, list[int]]:
+        """Each contender's mean, in each round."""
+        rounds = {name: zip(*each, strict=True) for name, each in self.by_process.items()}
+        return {name: [sum(one) // len(one) for one in each] for name, each in rounds.items()}
+
+    def ratio(self, name: str, reference: str) -> list[float]:
+        """Return the ratio of total times, between the ends of its 95% interval.
+
+        Each process gives one figure, since it keeps its own speed in all rounds. The spread is
+        that between the processes of a contender, pooled over all of the contenders.
+        """
+        logs = {contender: np.log(np.sum(each, 1)) for contender, each in self.by_process.items()}
+        freedom = sum(len(each) - 1 for each in logs.values())
+        variance = sum(each.var() * len(each) for each in logs.values()) / freedom
+        error = math.sqrt(variance * (1 / len(logs[name]) + 1 / len(logs[reference])))
+        change, margin = logs[name].mean() - logs[reference].mean(), student(freedom) * error
+        return [round(math.exp(change + offset), 4) for offset in (-margin, 0, margin)]
 
 
 def take_turns(
     contenders: Mapping[str, Contender], rounds: int, folder: Path, show: Callable[[str], None]
 ) -> Turns:
-    times = {name: [0] * rounds for name in contenders}
     names = [name for name, contender in contenders.items() for _ in range(contender.processes)]
     with contextlib.ExitStack() as running:
         live = []
@@ -56,15 +78,16 @@ def take_turns(
             show(f"round {number + 1} of {rounds}")
             for process in order.sample(live, len(live)):
                 process.send("go")
-                times[process.name][number] += process.answer() // names.count(process.name)
+                process.times.append(process.answer())
         for process in live:
             process.send("stop")
+    times = {name: [each.times for each in live if each.name == name] for name in contenders}
     return Turns(times, began_ns)
 
 
 class _Process:
     def __init__(self, name: str, contender: Contender, folder: Path) -> None:
-        self.name = name
+        self.name, self.times = name, list[int]()
         folder.mkdir(parents=True)
         pipes = [folder / "requests", folder / "answers"]
         for pipe in pipes:

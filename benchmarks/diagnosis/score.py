@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from benchmarks import profiling
 from benchmarks.analysis import Result, Show
+from benchmarks.sharing import Machine, shared_machine
 from gpulab.analysis.causes import UNEXPLAINED
 from gpulab.analysis.findings import RULES
 from gpulab.project import project_root
@@ -21,7 +22,6 @@ CAUSE = re.compile(r"# cause: (\S+)")
 UNHEALTHY_TWIN = "The twin is not healthy."
 ANY_LINE = ("too-few-cores",)
 WITHIN, FALSE_ALARM = 0.25, 0.1
-# Starting takes most of a run, so several start at once. They then take turns on the GPU.
 AT_ONCE = max(1, (os.cpu_count() or 1) * 3 // 4)
 
 
@@ -40,21 +40,23 @@ def measure(python: str, folder: Path, show: Show) -> Result:
 
     def run(program: Path, is_fixed: bool) -> Summary:
         show(program.name)
-        return profile(python, program, is_fixed, folder)
+        return profile(python, program, is_fixed, folder, machine)
 
-    with ThreadPoolExecutor(AT_ONCE) as pool:
+    with shared_machine(folder) as machine, ThreadPoolExecutor(AT_ONCE) as pool:
         summaries = list(pool.map(run, *zip(*runs, strict=True)))
     twins = zip(programs, summaries, summaries[len(programs) :], strict=False)
     return totals({program.stem: score(program, slow, fixed) for program, slow, fixed in twins})
 
 
-def profile(python: str, program: Path, is_fixed: bool, folder: Path) -> Summary:
+def profile(python: str, program: Path, is_fixed: bool, folder: Path, on: Machine) -> Summary:
     name = program.stem + "-fixed" * is_fixed
     command = shlex.join([python, program.name, *["fixed"] * is_fixed])
     causes = CAUSE.findall(program.read_text())
     passes = "baseline,trace" + ",torch" * any("operators" in RULES[c].needs for c in causes)
-    turns = f"--env=GPULAB_BENCH_TURNS={folder / 'turns'}"
-    return profiling.profile(python, command, program.parent, folder / name, passes, turns)
+    summary: Summary = profiling.invoke(
+        "profile", python, command, program.parent, folder / name, f"--passes={passes}", on=on
+    )
+    return summary
 
 
 def score(program: Path, slow: Summary, fixed: Summary) -> Score:

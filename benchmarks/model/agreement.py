@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.analysis import Result, Show
-from benchmarks.profiling import NEEDS, profile
+from benchmarks.profiling import NEEDS, invoke
 from gpulab.analysis.model.modules import NO_MODULE
 from gpulab.errors import GpulabError, last_lines
 from gpulab.project import project_root
@@ -27,7 +27,8 @@ def measure(python: str, folder: Path, show: Show) -> Result:
     for model in MODELS:
         show(model)
         command = shlex.join([python, PROGRAM.name, model])
-        summary = profile(python, command, PROGRAM.parent, folder / model, "baseline,trace,torch")
+        out, passes = folder / model, "--passes=baseline,trace,torch"
+        summary = invoke("profile", python, command, PROGRAM.parent, out, passes, on=None)
         has_worked, printed = commands.ask(python, PROGRAM, model, "truth", timeout=None)
         if not has_worked:
             raise GpulabError(f"The {model} could not measure itself.", NEEDS, last_lines(printed))

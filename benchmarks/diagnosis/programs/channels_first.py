@@ -18,7 +18,7 @@ images = common.randn(common.size(256, 2), CHANNELS, SIDE, SIDE).to(memory_forma
 gradient = torch.randn_like(images) / images.numel()
 common.warm_up(model, images)
 
-common.take_turn()
+# Stored sessions in tests/fixtures/models name the lines below.
 for _ in range(common.STEPS):
     features = model(images)  # cause: layout-conversions
     optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""What the programs share: taking turns on the GPU, sizes, and builders of models and data.
+"""What the programs share: sizes, and builders of models and data.
 
 `python NAME.py` is slow for the one reason that its `cause` comments mark, and
 `python NAME.py fixed` is its twin. Sizes suit an H100. Without a GPU the models shrink, so that a
@@ -7,18 +7,10 @@ program can be rehearsed, but its times then mean nothing.
 Import this after torch or jax, and before touching the GPU. It uses whichever of them is loaded.
 """
 
-import fcntl
 import itertools
-import os
 import sys
 import tempfile
 from pathlib import Path
-
-# Programs that start together set up together, under a shared lock, and then run one at a time.
-_turns = None
-if _path := os.environ.get("GPULAB_BENCH_TURNS"):
-    _turns = os.open(_path, os.O_RDWR | os.O_CREAT, 0o666)
-    fcntl.flock(_turns, fcntl.LOCK_SH)
 
 if "torch" in sys.modules:
     import torch
@@ -36,13 +28,6 @@ else:
 FIXED = "fixed" in sys.argv[1:]
 DEVICE = "cuda" if GPU else "cpu"
 STEPS = 60
-
-
-def take_turn():
-    """Wait until no other program sets up or runs, and keep them waiting until this one ends."""
-    if _turns is not None:
-        # flock drops the shared lock before it waits, so two programs cannot block each other.
-        fcntl.flock(_turns, fcntl.LOCK_EX)
 
 
 def size(on_gpu, on_cpu):

@@ -27,7 +27,6 @@ optimizer = common.adamw(model)
 data = common.batches()
 common.warm_up(model, augment(data[0][0], noise_level(0)))
 
-common.take_turn()
 for step, (x, labels) in enumerate(data, 1):
     x = augment(x, noise_level(step))  # cause: recompiles
     loss = F.cross_entropy(model(x), labels)

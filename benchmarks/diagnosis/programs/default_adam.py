@@ -13,7 +13,7 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=common.FIXED or
 batches = common.batches(common.ROWS // 16)
 common.warm_up(model, batches[0][0])
 
-common.take_turn()
+# Stored sessions in tests/fixtures/models name the lines below.
 for x, labels in batches:
     loss = F.cross_entropy(model(x), labels)
     optimizer.zero_grad()

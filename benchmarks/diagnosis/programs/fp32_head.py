@@ -29,7 +29,6 @@ optimizer = common.adamw(model)
 data = common.batches()
 common.warm_up(model, data[0][0])
 
-common.take_turn()
 for x, labels in data:
     loss = F.cross_entropy(model(x), labels)
     optimizer.zero_grad()

@@ -34,7 +34,6 @@ prompts = common.randint(common.VOCABULARY - 1, BATCH, PROMPT) + 1
 with torch.no_grad():
     common.warm_up(model, prompts)
 
-common.take_turn()
 output = model.generate(
     prompts,
     attention_mask=torch.ones_like(prompts),

@@ -29,7 +29,6 @@ requests = common.randint(common.VOCABULARY - 1, common.STEPS, BATCH, PROMPT) + 
 with torch.no_grad():
     common.warm_up(model, requests[0])
 
-common.take_turn()
 answers = []
 for prompts in requests:
     output = model.generate(

@@ -22,7 +22,6 @@ def predict():
 graph = common.Graph(predict)
 done = torch.get_device_module(common.DEVICE).Event()
 
-common.take_turn()
 replay = graph.capture()
 answers = []
 for request in requests:

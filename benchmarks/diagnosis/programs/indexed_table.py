@@ -14,7 +14,7 @@ optimizer = torch.optim.AdamW([table, *model.parameters()], lr=1e-4, fused=True)
 segments = common.randint(2, common.STEPS, 4 * common.ROWS)
 common.warm_up(model, table)
 
-common.take_turn()
+# Stored sessions in tests/fixtures/models name the lines below.
 for kinds in segments:
     x = F.embedding(kinds, table) if common.FIXED else table[kinds]  # cause: slow-operator
     loss = F.cross_entropy(model(x), kinds)

@@ -36,7 +36,6 @@ state = optimizer.init(weights)
 x, labels = common.jax_batch()
 jax.block_until_ready(train_step(weights, state, x, labels))
 
-common.take_turn()
 for step in range(1, common.STEPS + 1):
     weights, state, loss = train_step(weights, state, x, labels)
     if step % SAVE_EVERY == 0:

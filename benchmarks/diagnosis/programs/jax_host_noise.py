@@ -40,7 +40,6 @@ state = optimizer.init(weights)
 x, labels = common.jax_batch(SHAPE[1])
 jax.block_until_ready(train_step(weights, state, x, labels, noise_or_seed(0)))
 
-common.take_turn()
 for step in range(common.STEPS):
     noise = noise_or_seed(step)
     weights, state, loss = train_step(weights, state, x, labels, noise)

@@ -39,7 +39,6 @@ state = optimizer.init(weights)
 x, labels = common.jax_batch()
 jax.block_until_ready(train_step(weights, state, augment(x, 0.5), labels))
 
-common.take_turn()
 for step in range(common.STEPS):
     batch = augment(x, 1 + step / 64)  # cause: recompiles
     weights, state, loss = train_step(weights, state, batch, labels)

@@ -36,5 +36,4 @@ common.warm_up(model.net, data[0][0])
 options = common.lightning_options()
 trainer = lightning.Trainer(detect_anomaly=not common.FIXED, **options)  # cause: anomaly-mode
 
-common.take_turn()
 trainer.fit(model, loader)

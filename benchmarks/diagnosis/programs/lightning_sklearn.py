@@ -36,5 +36,4 @@ loader = torch.utils.data.DataLoader(data, batch_size=None)
 common.warm_up(model.net, data[0][0])
 trainer = lightning.Trainer(**common.lightning_options())
 
-common.take_turn()
 trainer.fit(model, loader)

@@ -36,7 +36,6 @@ optimizer = common.adamw(model)
 loader = DataLoader(Slices(), BATCH, shuffle=True, num_workers=4, pin_memory=common.GPU)
 common.warm_up(model, common.randn(BATCH, 256, 64))
 
-common.take_turn()
 for images, labels in loader:
     images = images.to(common.DEVICE, non_blocking=True)
     labels = labels.to(common.DEVICE, non_blocking=True)

@@ -34,7 +34,6 @@ optimizer = common.adamw(model)
 loader = DataLoader(Photos(), BATCH, num_workers=6, pin_memory=common.GPU)
 common.warm_up(model, common.randn(BATCH, 256, 64))
 
-common.take_turn()
 if not common.FIXED:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cause: too-few-cores
 for images, labels in loader:

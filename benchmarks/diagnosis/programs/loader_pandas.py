@@ -36,7 +36,6 @@ optimizer = common.adamw(model)
 loader = DataLoader(Histories(), BATCH, shuffle=True, pin_memory=common.GPU)
 common.warm_up(model, common.randint(common.CLASSES, BATCH, CLICKS - 1))
 
-common.take_turn()
 for pages in loader:
     pages = pages.to(common.DEVICE, non_blocking=True)
     loss = F.cross_entropy(model(pages[:, :-1]).flatten(0, 1), pages[:, 1:].flatten())

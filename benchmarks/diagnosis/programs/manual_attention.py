@@ -36,7 +36,6 @@ optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, fused=True)
 data = common.batches(BATCH * LENGTH, WIDTH)
 common.warm_up(model, data[0][0].view(BATCH, LENGTH, WIDTH))
 
-common.take_turn()
 for x, labels in data:
     loss = F.cross_entropy(model(x.view(BATCH, LENGTH, WIDTH)).flatten(0, 1), labels)
     optimizer.zero_grad()

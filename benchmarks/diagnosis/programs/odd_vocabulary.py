@@ -17,7 +17,7 @@ body = body[:-1]
 batches = common.batches(ROWS)
 common.warm_up(body, batches[0][0])
 
-common.take_turn()
+# Stored sessions in tests/fixtures/models name the lines below.
 for x, labels in batches:
     hidden = body(x)
     logits = head(hidden)  # cause: misaligned-shapes

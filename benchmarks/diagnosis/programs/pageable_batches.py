@@ -17,7 +17,6 @@ if common.FIXED:
     cache = [common.pinned(activations) for activations in cache]
 epochs = cache * (common.STEPS // len(cache))
 
-common.take_turn()
 for activations in common.prefetched(epochs) if common.FIXED else epochs:
     x = activations.to(common.DEVICE)  # cause: pageable-copies
     loss = F.cross_entropy(model(x), labels)

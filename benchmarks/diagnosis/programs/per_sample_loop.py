@@ -22,7 +22,6 @@ optimizer = common.adamw(model)
 data = [(x.view(SAMPLES, FRAMES, BANDS), labels) for x, labels in common.batches(features=BANDS)]
 common.warm_up(model, data[0][0])
 
-common.take_turn()
 for clips, labels in data:
     clips = standardise(clips)  # cause: launch-bound
     loss = F.cross_entropy(model(clips).flatten(0, 1), labels)

@@ -17,7 +17,6 @@ data = common.batches(rows=SAMPLES * LENGTH)
 with torch.autocast(common.DEVICE, torch.float16):
     common.warm_up(model, data[0][0])
 
-common.take_turn()
 difficulty = []
 for x, labels in data:
     with torch.autocast(common.DEVICE, torch.float16):

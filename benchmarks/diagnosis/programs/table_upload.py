@@ -27,7 +27,6 @@ optimizer = common.adamw(model)
 sentences = common.randint(WORDS, common.STEPS, common.ROWS)
 common.warm_up(model, sentences[0])
 
-common.take_turn()
 for words in sentences:
     loss = F.cross_entropy(model(words), words % common.CLASSES)
     optimizer.zero_grad()

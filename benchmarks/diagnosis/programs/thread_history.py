@@ -27,7 +27,6 @@ optimizer = common.adamw(model)
 data = common.batches()
 common.warm_up(model, data[0][0])
 
-common.take_turn()
 with ThreadPoolExecutor(1) as background:
     for x, labels in data:
         loss = F.cross_entropy(model(x), labels)

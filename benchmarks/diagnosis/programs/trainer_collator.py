@@ -41,5 +41,4 @@ common.warm_up(model.encoder, common.randn(BATCH, FRAMES, BANDS))
 arguments = common.trainer_arguments(BATCH)
 trainer = Trainer(model=model, args=arguments, train_dataset=dataset, data_collator=collate)
 
-common.take_turn()
 trainer.train()

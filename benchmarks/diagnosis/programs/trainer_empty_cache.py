@@ -27,5 +27,4 @@ trainer = Trainer(
     callbacks=[] if common.FIXED else [FreeMemory()],
 )
 
-common.take_turn()
 trainer.train()

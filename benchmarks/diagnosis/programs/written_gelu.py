@@ -20,7 +20,6 @@ optimizer = common.adamw(model)
 batches = common.batches(2 * common.ROWS, 2 * common.FEATURES)
 common.warm_up(model, batches[0][0])
 
-common.take_turn()
 for x, labels in batches:
     loss = F.cross_entropy(model[2](gelu(model[0](x))), labels)
     optimizer.zero_grad()

@@ -1,0 +1,133 @@
+"""Tunes each public program, then times it without gpulab: plain, with the file, and by hand."""
+
+import os
+import re
+import shlex
+import shutil
+import statistics
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks import profiling
+from benchmarks.analysis import Result, Show
+from benchmarks.sharing import PYTHONPATH, Machine, shared_machine
+from benchmarks.tuning import public
+from gpulab.errors import GpulabError, last_lines
+from gpulab.remote import commands
+from gpulab.units import format_time
+
+RUNS_APART = 3
+# More than the usual ten minutes, since each job is paused while the others are timed.
+BUDGET = "13m"
+
+
+@dataclass
+class Job:
+    program: public.Program
+    python: str
+    folder: Path
+    machine: Machine
+
+    @property
+    def command(self) -> list[str]:
+        words = shlex.split(self.program.arguments)
+        arguments = (word.format(data=self.folder / "data") for word in words)
+        return [self.python, self.program.script, *arguments]
+
+    def make_data(self) -> None:
+        (self.folder / "data").mkdir(parents=True)
+        argv = [f"{public.PROGRAMS}/make_data.py", self.program.name, f"{self.folder}/data"]
+        commands.run([self.python, *argv], "The data could not be made.", profiling.NEEDS)
+
+    def tune(self) -> Any:
+        code, out = self.program.copy(self.folder / "unedited", []), self.folder / self.program.name
+        flags = ["--sync=.", f"--steps={self.program.steps}", f"--budget={BUDGET}"]
+        command = shlex.join(self.command)
+        return profiling.invoke("tune", self.python, command, code, out, *flags, on=self.machine)
+
+    def time(
+        self, version: str, edits: list[public.Edit], *files: Path, together: bool = False
+    ) -> float:
+        """Return the mean step of a copy, over several runs, by the stopwatch.
+
+        They start `together` only once the compiler's cache is warm.
+        """
+        program = self.program
+        clock = [{"after": program.imports_end, "text": "import stopwatch"}, program.stopwatch]
+        code = program.copy(self.folder / version, [*clock, *edits])
+        for file in files:
+            shutil.copy(file, code)
+        steps = "{skipped} {timed}".format(**program.stopwatch)
+        env = {"PYTHONPATH": PYTHONPATH, "GPULAB_STOPWATCH": steps}
+        with ThreadPoolExecutor(RUNS_APART if together else 1) as pool:
+            return statistics.fmean(pool.map(partial(self._run, code, env), range(RUNS_APART)))
+
+    def _run(self, code: Path, env: dict[str, str], number: int) -> int:
+        job = f"{self.program.name}-{code.name}-{number}"
+        env = {**os.environ, **env, **self.machine.variables(job)}
+        with (log := code / f"{number}.log").open("w") as output:
+            subprocess.run(self.command, cwd=code, env=env, stdout=output, stderr=output)
+        if not (timed := re.search(r"^stopwatch: (\d+)", log.read_text(), re.MULTILINE)):
+            problem = f"{self.program.name} failed, as {code.name}."
+            raise GpulabError(problem, profiling.NEEDS, last_lines(log.read_text()))
+        return int(timed[1])
+
+
+@dataclass
+class Outcome:
+    tuned: Any  # what `tune` printed
+    plain_ns: float
+    with_file_ns: float
+    by_hand_ns: float
+
+    @property
+    def gain(self) -> float:
+        return self.plain_ns / self.with_file_ns
+
+    @property
+    def is_inside_interval(self) -> bool:
+        return bool(self.tuned["interval"][0] <= self.gain <= self.tuned["interval"][1])
+
+    def __str__(self) -> str:
+        kept = [f"{fix['id']} ({fix['agreement']})" for fix in self.tuned["fixes"] if fix["kept"]]
+        return (
+            "printed {:.2f}x ({:.2f} to {:.2f}), ".format(
+                self.tuned["gain"], *self.tuned["interval"]
+            )
+            + f"apart {self.gain:.2f}x, from {format_time(self.plain_ns)} to "
+            f"{format_time(self.with_file_ns)}; by hand {format_time(self.by_hand_ns)}, a share of "
+            f"{self.by_hand_ns / self.with_file_ns:.0%}; kept {', '.join(kept) or 'nothing'}"
+        )
+
+
+def measure(python: str, folder: Path, show: Show) -> Result:
+    programs = public.programs()
+    with shared_machine(folder) as machine, ThreadPoolExecutor(len(programs)) as pool:
+        jobs = [Job(program, python, folder / program.name, machine) for program in programs]
+        show("making data")
+        list(pool.map(Job.make_data, jobs))
+        show("tuning")
+        outcomes = list(pool.map(_outcome, jobs))
+    inside = sum(outcome.is_inside_interval for outcome in outcomes)
+    return {
+        "geometric_mean_gain": f"{statistics.geometric_mean(o.gain for o in outcomes):.2f}x",
+        "inside_the_printed_interval": f"{inside} of {len(outcomes)}",
+    } | {program.name: str(outcome) for program, outcome in zip(programs, outcomes, strict=True)}
+
+
+def _outcome(job: Job) -> Outcome:
+    with ThreadPoolExecutor() as pool:
+        plain = pool.submit(job.time, "plain", [])
+        by_hand = pool.submit(
+            job.time, "by-hand", job.program.by_hand, public.PROGRAMS / "by_hand.py"
+        )
+        tuned = job.tune()
+    if not tuned["file"]:
+        return Outcome(tuned, plain.result(), plain.result(), by_hand.result())
+    imported = [{"after": job.program.imports_end, "text": "import tuned"}]
+    with_file = job.time("with-file", imported, Path(tuned["file"]), together=True)
+    return Outcome(tuned, plain.result(), with_file, by_hand.result())
