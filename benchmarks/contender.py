@@ -43,6 +43,28 @@ def training(core: int) -> Step:
     return step
 
 
+def serving(core: int) -> Step:
+    """Build a request to a server: eight tokens in, a graph of twelve bf16 layers, eight out."""
+    layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True)
+    layers = torch.nn.TransformerEncoder(layer, 12)
+    model = torch.nn.Sequential(torch.nn.Embedding(1024, 1024), layers)
+    model = model.to("cuda", torch.bfloat16).eval().requires_grad_(False)
+    request = torch.randint(1024, (8, 1)).pin_memory()
+    tokens, graph, stream = request.cuda(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        model(tokens)  # cuBLAS sets itself up for a stream, which it cannot do in a capture
+    with torch.cuda.graph(graph, stream=stream):
+        answer = model(tokens).argmax(-1)
+
+    def step() -> None:
+        tokens.copy_(request, non_blocking=True)
+        graph.replay()
+        answer.tolist()
+
+    return step
+
+
 def profiler(name: str | None) -> Any:
     if name == "cuda":
         return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
@@ -66,7 +88,7 @@ class Turn:
 
 
 def main() -> None:
-    workloads = {"generation": generation, "training": training}
+    workloads = {"generation": generation, "training": training, "serving": serving}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=[*workloads, "tokens"])
     parser.add_argument("steps", type=int)

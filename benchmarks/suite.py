@@ -1,13 +1,14 @@
 """invoke bench: the tracer on this machine's GPU, and what needs no GPU."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import analysis, overhead, transfers, verdicts
+from benchmarks import analysis, overhead, production, transfers, verdicts
 from benchmarks.diagnosis import score
 from benchmarks.model import agreement
+from benchmarks.tracing import Bench
 from benchmarks.tuning import gains
 from gpulab.errors import GpulabError, suggest
 from gpulab.progress import say, stage
@@ -23,8 +24,10 @@ WITHOUT_GPU: dict[str, Callable[[int | None, Path, analysis.Show], analysis.Resu
     "upload": transfers.measure,
 }
 OF_SESSIONS = {"diagnosis": score.measure, "model": agreement.measure, "tune": gains.measure}
-WITH_GPU = [*overhead.BENCHMARKS, *OF_SESSIONS]
+OF_THE_TRACER = overhead.BENCHMARKS | production.BENCHMARKS
+WITH_GPU = [*OF_THE_TRACER, *OF_SESSIONS]
 NAMES = [*WITH_GPU, *WITHOUT_GPU]
+RANGES = {"ratios": "quartiles", "intervals": "95% interval"}
 
 
 def bench(only: str | None, rounds: str | None, python: str | None) -> dict[str, Any]:
@@ -59,7 +62,7 @@ def bench(only: str | None, rounds: str | None, python: str | None) -> dict[str,
                 results[name] = OF_SESSIONS[name](str(python), Path(folder), show)
             else:
                 setting = (str(python), library, turns or TRACER_ROUNDS, Path(folder), show)
-                results[name] = overhead.BENCHMARKS[name](overhead.Bench(*setting))
+                results[name] = OF_THE_TRACER[name](Bench(*setting))
     return {
         "gpu": gpu and gpu.name,
         "driver": gpu and gpu.driver,
@@ -78,14 +81,26 @@ def _possible(has_gpu: bool) -> list[str]:
 
 
 def print_results(run: dict[str, Any]) -> None:
-    machine = f"{run['gpu']}, driver {run['driver']}" if run["gpu"] else "No GPU"
-    print(machine + (f": medians of {run['rounds']} rounds (quartiles)" if run["rounds"] else ""))
+    print(f"{run['gpu']}, driver {run['driver']}" if run["gpu"] else "No GPU")
     for name, result in run["benchmarks"].items():
         print(f"\n{name}")
-        others = {key.replace("_", " "): value for key, value in result.items() if key != "ratios"}
-        figures = result.get("ratios", {}) | others
-        width = max(26, *(len(label) + 2 for label in figures))
-        for label, value in figures.items():
-            is_ratio = isinstance(value, list) and len(value) == 3
-            shown = "{1:.3f}x ({0:.3f} to {2:.3f})".format(*value) if is_ratio else value
-            print(f"  {label:<{width}}{shown}")
+        rows = list(_rows(result))
+        width = max(26, *(len(label) + 2 for label, _ in rows))
+        for label, shown in rows:
+            print(f"  {label:<{width}}{shown}".rstrip())
+
+
+def _rows(result: analysis.Result, indent: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in result.items():
+        if key in RANGES:
+            yield from ((indent + name, _ratio(each, RANGES[key])) for name, each in value.items())
+        elif isinstance(value, dict):
+            yield indent + key.replace("_", " "), ""
+            yield from _rows(value, indent + "  ")
+        else:
+            yield indent + key.replace("_", " "), value
+
+
+def _ratio(values: list[float], range_name: str) -> str:
+    low, middle, high = values
+    return f"{middle:.3f}x ({range_name} {low:.3f} to {high:.3f})"

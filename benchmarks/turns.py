@@ -14,6 +14,7 @@ import random
 import select
 import signal
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from gpulab.comparison.statistics import student
 from gpulab.errors import GpulabError, last_lines
 
 EXIT_SECONDS = 8
+Figures = Mapping[str, Sequence[float]]  # for each contender, one from each of its processes
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,9 @@ class Contender:
 @dataclass(frozen=True)
 class Turns:
     by_process: dict[str, list[list[int]]]  # for each contender's processes, each round's time
+    resident_bytes: dict[str, list[list[int]]]  # and their memory after it
     began_ns: int  # when warming up was over
+    ended_ns: int
 
     @property
     def times(self) -> dict[str, list[int]]:
@@ -46,49 +50,65 @@ class Turns:
         rounds = {name: zip(*each, strict=True) for name, each in self.by_process.items()}
         return {name: [sum(one) // len(one) for one in each] for name, each in rounds.items()}
 
-    def ratio(self, name: str, reference: str) -> list[float]:
-        """Return the ratio of total times, between the ends of its 95% interval.
+    @property
+    def totals(self) -> Figures:
+        return {name: list(map(sum, each)) for name, each in self.by_process.items()}
 
-        Each process gives one figure, since it keeps its own speed in all rounds. The spread is
-        that between the processes of a contender, pooled over all of the contenders.
-        """
-        logs = {contender: np.log(np.sum(each, 1)) for contender, each in self.by_process.items()}
-        freedom = sum(len(each) - 1 for each in logs.values())
-        variance = sum(each.var() * len(each) for each in logs.values()) / freedom
-        error = math.sqrt(variance * (1 / len(logs[name]) + 1 / len(logs[reference])))
-        change, margin = logs[name].mean() - logs[reference].mean(), student(freedom) * error
-        return [round(math.exp(change + offset), 4) for offset in (-margin, 0, margin)]
+
+def ratio(sets: Sequence[Figures], name: str, reference: str) -> list[float]:
+    """Return a contender's ratio to another, between the ends of its 95% interval.
+
+    Each process gives one figure, since it keeps its own speed in all rounds. It is compared only
+    with those of its own set, which ran beside it. The spread is that between the processes of a
+    contender in a set, pooled over all of those.
+    """
+    logs = [{contender: np.log(each) for contender, each in one.items()} for one in sets]
+    groups = [group for one in logs for group in one.values()]
+    freedom = sum(len(group) - 1 for group in groups)
+    variance = sum(group.var() * len(group) for group in groups) / freedom
+    weight = sum(1 / len(one[contender]) for one in logs for contender in (name, reference))
+    margin = student(freedom) * math.sqrt(variance * weight) / len(logs)
+    change = np.mean([one[name].mean() - one[reference].mean() for one in logs])
+    return [round(math.exp(change + offset), 4) for offset in (-margin, 0, margin)]
 
 
 def take_turns(
-    contenders: Mapping[str, Contender], rounds: int, folder: Path, show: Callable[[str], None]
+    contenders: Mapping[str, Contender],
+    folder: Path,
+    show: Callable[[str], None],
+    rounds: int = 0,
+    seconds: float = 0,
 ) -> Turns:
+    """Run a new set of processes, for at least so many rounds and so many seconds."""
     names = [name for name, contender in contenders.items() for _ in range(contender.processes)]
     with contextlib.ExitStack() as running:
         live = []
-        for index, name in enumerate(names):
-            live.append(_Process(name, contenders[name], folder / str(index)))
+        for name in names:
+            live.append(_Process(name, contenders[name], Path(tempfile.mkdtemp(dir=folder))))
             running.callback(live[-1].close)
         show("warming up")
         for process in live:
             process.answer()
-        began_ns = time.time_ns()
+        began_ns, deadline = time.time_ns(), time.monotonic() + seconds
         order = random.Random(0)
-        for number in range(rounds):
-            show(f"round {number + 1} of {rounds}")
+        while (done := len(live[0].times)) < rounds or time.monotonic() < deadline:
+            show(f"round {done + 1}" + (f" of {rounds}" if rounds else ""))
             for process in order.sample(live, len(live)):
-                process.send("go")
-                process.times.append(process.answer())
+                process.take_turn()
+        ended_ns = time.time_ns()
         for process in live:
+            process.check_tracer()
             process.send("stop")
-    times = {name: [each.times for each in live if each.name == name] for name in contenders}
-    return Turns(times, began_ns)
+    of = {name: [each for each in live if each.name == name] for name in contenders}
+    times = {name: [each.times for each in processes] for name, processes in of.items()}
+    resident = {name: [each.resident_bytes for each in processes] for name, processes in of.items()}
+    return Turns(times, resident, began_ns, ended_ns)
 
 
 class _Process:
     def __init__(self, name: str, contender: Contender, folder: Path) -> None:
         self.name, self.times = name, list[int]()
-        folder.mkdir(parents=True)
+        self.resident_bytes = list[int]()
         pipes = [folder / "requests", folder / "answers"]
         for pipe in pipes:
             os.mkfifo(pipe)
@@ -118,6 +138,18 @@ class _Process:
                     last_lines(self._log.read_text(errors="replace")),
                 )
         return int(self._answers.readline())
+
+    def take_turn(self) -> None:
+        self.send("go")
+        self.times.append(self.answer())
+        pages = int(Path(f"/proc/{self._process.pid}/statm").read_text().split()[1])
+        self.resident_bytes.append(pages * os.sysconf("SC_PAGE_SIZE"))
+
+    def check_tracer(self) -> None:
+        """A tracer that gave up lets the program run on, and would seem to cost nothing."""
+        if "gpulab tracer:" in (log := self._log.read_text(errors="replace")):
+            problem = f"The tracer failed in the contender {self.name!r}."
+            raise GpulabError(problem, "Follow the advice in its line.", last_lines(log))
 
     def close(self) -> None:
         self.send("stop")

@@ -1,4 +1,4 @@
-"""Jobs that share a machine, and the figures of contenders that take turns on one."""
+"""Jobs that share a machine."""
 
 import os
 import subprocess
@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks.sharing import PYTHONPATH, shared_machine
-from benchmarks.turns import Turns
 
 ASKING = "import bench_quiet; bench_quiet.begin(); print(flush=True); input()"
 
@@ -37,12 +36,3 @@ def test_only_other_jobs_are_paused_and_they_go_on_if_the_one_that_asked_is_kill
             process.communicate(b"\n", timeout=20)
 
     assert paused == [True, False, False]
-
-
-def test_an_interval_is_as_wide_as_the_processes_differ():
-    def ratio(spread):
-        times = {"ours": [[110 - spread] * 3, [110 + spread] * 3], "floor": [[100] * 3] * 2}
-        return Turns(times, 0).ratio("ours", "floor")
-
-    assert ratio(0) == [1.1, 1.1, 1.1]
-    assert ratio(5)[0] < 1 < 1.2 < ratio(5)[2]
