@@ -44,7 +44,9 @@ def read_pass(folder: Path, tables: TableWriter) -> None:
     trace = Trace(tables, [row for rows in compiled for row in rows])
     trace.read(list(folder.glob(PATTERN)))
     for path in sorted(folder.glob(FOUND_STEPS)):
-        _add_ranges(trace, found_steps(path))
+        steps = found_steps(path)
+        _add_ranges(trace, steps)
+        _note_measured_marks(trace, [step for step in steps if step["name"] == FOUND_STEP])
     if (folder / RESULT).exists():
         _add_ranges(trace, json.loads((folder / RESULT).read_bytes())["ranges"])
     for path in folder.glob("gpu-steps-*.jsonl"):
@@ -65,6 +67,13 @@ def read_pass(folder: Path, tables: TableWriter) -> None:
     for path in folder.glob(OWN_PROFILER):
         tables.add("warnings", message=OF_OWN_PROFILER.format(path.read_text()))
     trace.write_processes()
+
+
+def _note_measured_marks(trace: Trace, measured: list[Row]) -> None:
+    """Note which of the program's own marks count, where the hook has had to choose them."""
+    if measured and (last := measured[-1]).get("counts_marks"):
+        until_ns = last["start_ns"] + last["duration_ns"]
+        trace.process_with(str(last["pid"])).measured_ns = measured[0]["start_ns"], until_ns
 
 
 def _add_ranges(trace: Trace, ranges: list[Row]) -> None:

@@ -30,6 +30,7 @@ class TracedProcess:
 
     observed_ns: int = 0
     captured_ns: int = 0
+    measured_ns: tuple[int | None, int | None] = (None, None)  # from and until, by the hook
     ever_captured: bool = False
     exited: bool = False
     _last_time: int | None = None
@@ -55,6 +56,8 @@ class TracedProcess:
             pid=int(pid) if pid.isdecimal() and len(pid) < 12 else None,
             observed_ns=min(self.observed_ns, 2**62),
             captured_ns=min(self.captured_ns, 2**62),
+            measured_from_ns=self.measured_ns[0],
+            measured_until_ns=self.measured_ns[1],
             cupti=cupti or None,
             rank=int(rank) if rank.isdecimal() and len(rank) < 9 else None,
             **{key: facts.get(key) for key in ("host", "program", "capture", "stacks", "steps")},

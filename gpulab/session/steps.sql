@@ -2,8 +2,9 @@
 
 -- The steps that count: a thread's outermost finished ranges named "step", "step 12" or
 -- "ProfilerStep#12". A process that was captured from its start and marks no warm-up of its own
--- gives up its first ones, though never its last. A process with no such marks has the steps
--- that the hook found since its last warm-up: it starts over when training follows an evaluation.
+-- gives up its first ones, though never its last; where a loader had a head start, the hook says
+-- which ones count. A process with no such marks has the steps that the hook found since its last
+-- warm-up: it starts over when training follows an evaluation.
 CREATE OR REPLACE TABLE {schema}.steps AS
 WITH marks AS (
     SELECT process, thread, start_ns, duration_ns, name
@@ -30,10 +31,20 @@ WITH marks AS (
     UNION SELECT process FROM {schema}.processes WHERE capture <> 'all'
 ), marked AS (
     SELECT process, thread, step, start_ns, duration_ns,
-           step <= {warmup} AND step < siblings AND NOT regexp_matches(name, '^(ProfilerStep|auto)')
-           AND process NOT IN (FROM warmed) AS is_warmup,
-           name = '{names.FOUND_STEP}' AS is_found, duration_ns AS time_ns, 'cpu' AS clock
+           coalesce(
+               start_ns + duration_ns // 2 < measured_from_ns,
+               step <= {warmup} AND step < siblings AND process NOT IN (FROM warmed)
+               AND NOT regexp_matches(name, '^(ProfilerStep|auto)')
+           ) AS is_warmup,
+           name = '{names.FOUND_STEP}' AS is_found, duration_ns AS time_ns, 'cpu' AS clock,
+           start_ns + duration_ns // 2 < measured_until_ns AS is_in_time
     FROM numbered
+    LEFT JOIN (FROM {schema}.processes WHERE measured_from_ns IS NOT NULL) USING (process)
 )
-FROM marked  -- the hook ends the steps that it finds, and may take a few more than were asked for
-QUALIFY is_found OR coalesce(count(*) FILTER (NOT is_warmup) OVER (PARTITION BY process ORDER BY step) <= {most}, true);
+-- Where the hook ends the steps, it may take a few more than were asked for.
+SELECT * EXCLUDE (is_in_time) FROM marked
+QUALIFY is_found OR coalesce(
+    is_in_time,
+    count(*) FILTER (NOT is_warmup) OVER (PARTITION BY process ORDER BY step) <= {most},
+    true
+);

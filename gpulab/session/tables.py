@@ -90,6 +90,8 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "cupti": TEXT,
         "rank": INT,
         "steps": TEXT,  # what the hook took for them
+        "measured_from_ns": LONG,  # if the hook chose among the program's own marks
+        "measured_until_ns": LONG,
     },
     "devices": {
         "process": INT,

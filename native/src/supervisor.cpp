@@ -38,7 +38,7 @@ bool Supervisor::begin_step(std::string_view name) {
 
 void Supervisor::end_step() {
   in_step = false;
-  if (++ended_ == steps_) mark("enough");
+  if (++ended_ == steps_ && access(path_of("counting").c_str(), F_OK) != 0) mark("enough");
 }
 
 bool Supervisor::is_ending() const {
@@ -56,9 +56,12 @@ void Supervisor::tell_progress() {
   close(file);
 }
 
+std::string Supervisor::path_of(const char* kind) const {
+  return folder_ + "/" + kind + "-" + std::to_string(getpid());
+}
+
 void Supervisor::mark(const char* kind) const {
-  const std::string path = folder_ + "/" + kind + "-" + std::to_string(getpid());
-  const int file = open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+  const int file = open(path_of(kind).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
   if (file >= 0) close(file);
 }
 

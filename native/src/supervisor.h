@@ -14,7 +14,7 @@ class Supervisor {
 
   // Whether this range is a thread's outermost step. The first one leaves began-PID.
   bool begin_step(std::string_view name);
-  // The last that was asked for leaves enough-PID.
+  // The last that was asked for leaves enough-PID, unless the hook has left counting-PID.
   void end_step();
 
   // Writes which step has begun, if that is news. Only the writer thread calls this.
@@ -24,6 +24,7 @@ class Supervisor {
   bool is_ending() const;
 
  private:
+  std::string path_of(const char* kind) const;
   void mark(const char* kind) const;
 
   const std::string folder_;

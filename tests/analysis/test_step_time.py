@@ -27,6 +27,22 @@ for _ in range(5):
     with torch.cuda.nvtx.range("step"):
         queued_gpu.launch(0.2)
 """
+MARKED_WITH_A_SLOW_LOADER = """
+import time, torch, queued_gpu
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1000
+    def __getitem__(self, index):
+        time.sleep(0.4)
+        return index
+batches = iter(torch.utils.data.DataLoader(Slow(), num_workers=4, prefetch_factor=3))
+time.sleep(2)
+while True:
+    with torch.cuda.nvtx.range("step"):
+        next(batches)
+        queued_gpu.launch(0.005)
+        queued_gpu.synchronize(1)
+"""
 WITHOUT_PYTORCH = """
 import os, cuda
 cuda.init()
@@ -69,6 +85,19 @@ def test_a_loop_that_never_waits_is_timed_on_the_gpu_and_a_twofold_gain_is_faste
     assert Path("before/baseline/output.log").read_text().count("waited for the GPU") == 3
     comparison = compare("before", "after")
     assert (comparison["verdict"], comparison["ratio"]) == ("faster", pytest.approx(0.5, rel=0.1))
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize(("variables", "counts"), [("", {8}), ("RANK=0", {6})])
+def test_a_loaders_head_start_does_not_speed_marked_steps_up(run, variables, counts):
+    command = f"{variables} python train.py"
+
+    summary = run(MARKED_WITH_A_SLOW_LOADER, command, python=workload_python())
+
+    session, measured = open_session("out"), "FROM {}.steps WHERE NOT is_warmup"
+    assert {len(session.query(measured.format(name))) for name in session.passes} == counts
+    assert summary["steps"]["time_ns"] > 0.6 * 400 * MS / 4
+    assert summary["findings"][0]["id"] == "input-starved"
 
 
 @pytest.mark.linux

@@ -33,6 +33,10 @@ def watch(torch: Any) -> None:
     kind._reset = hooked(note, kind._reset)
 
 
+def has_loaders() -> bool:
+    return bool(_looks)
+
+
 def look(is_first: bool = False) -> None:
     """Note each loader's state. Call it between steps."""
     for loading, looks in list(_looks.items()):

@@ -74,6 +74,7 @@ class Steps:
         usual = FOUND_WARMUP if is_found else OWN_WARMUP
         self._warmup = next(n for n in (warmup, self.settings["warmup"], usual) if n is not None)
         self._measured, self._repeats = 0, 0
+        self._counts_marks = False  # which of the program's own are measured is then our choice
         self._thread: int | None = None
         self._began: tuple[int, int] | None = None
         self._measuring_since: float | None = None
@@ -92,11 +93,7 @@ class Steps:
         if not self._is_ours():
             return
         if self._outlasts_loaders and not self.is_measuring:
-            head_start.look(is_first=not self._warmup and _rank() is None)
-            is_due = self._warmup <= 1 and not self._clock
-            if is_due and _rank() is not None and head_start.may_last():
-                self._warmup = 2
-                self._mark("delayed")
+            self._warm_up_past_loaders()
         if self._warmup <= 1 and not self._clock:
             synchronize()  # a step early, so that the queue has filled again when we measure
             self._clock = GpuClock()
@@ -119,7 +116,7 @@ class Steps:
         is_measured = self.is_measuring
         self._measured += is_measured
         if is_measured and self._outlasts_loaders:
-            head_start.look()
+            self._look_at_loaders()
         is_last = is_measured and self._has_enough()
         if is_last:
             wait_for_jax() if self._source in OF_JAX else synchronize()
@@ -135,12 +132,24 @@ class Steps:
 
     @property
     def _outlasts_loaders(self) -> bool:
-        return self._is_found and self.settings.get("outlasts_loaders", False)
+        return self.settings.get("outlasts_loaders", False)
 
     @property
     def _follows_loaders(self) -> bool:
         """Ranks must all decide alike, so they warm up for a fixed count instead."""
         return self._outlasts_loaders and _rank() is None
+
+    def _look_at_loaders(self, is_first: bool = False) -> None:
+        head_start.look(is_first)
+        if not (self._is_found or self._counts_marks) and head_start.has_loaders():
+            self._counts_marks = True
+            self._mark("counting")  # or the tracer would end the run by its own count
+
+    def _warm_up_past_loaders(self) -> None:
+        self._look_at_loaders(is_first=not self._warmup and self._follows_loaders)
+        if not (self._warmup or self._follows_loaders) and head_start.may_last():
+            self._warmup = 1
+            self._mark("delayed")
 
     def _measure_again(self) -> None:
         """Take the steps so far for a warm-up."""
@@ -195,6 +204,7 @@ class Steps:
             "found_by": self._name,
             "attempt": self._attempt,
             "repeat": self._repeats,
+            "counts_marks": self._counts_marks,
             "rank": _rank(),
             "pid": self._pid,
             "thread": threading.get_native_id(),
