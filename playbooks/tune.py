@@ -1,6 +1,7 @@
 """invoke tune: try fixes on a program from outside, prove them, and hand over those that help."""
 
 import math
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,14 @@ from playbooks.targets.connect import connect
 from playbooks.trials import rerun
 from playbooks.trials.interruption import explaining_ctrl_c
 from playbooks.trials.search import Search, Trial
+from playbooks.trials.speed_ups import FinalRounds
 from playbooks.trials.versions import Version, Versions
 from playbooks.tuning import agreement, fix_file
 from playbooks.tuning.fixes import FIXES, MOST_WORKERS
 from playbooks.tuning.signs import Signs
 
 FORMAT_VERSION = 1
+OVERTIME = 0.25  # of the budget
 FILE, EXACT_FILE = "tuned.py", "tuned_full_precision.py"
 
 
@@ -39,7 +42,8 @@ def tune(
     out: str | None,
     yes: bool,
 ) -> dict[str, Any]:
-    deadline = time.monotonic() + parse_duration(budget)
+    seconds = parse_duration(budget)
+    deadline = time.monotonic() + seconds
     check_out_folder(out)
     if bool(workload) == bool(session):
         raise GpulabError(
@@ -66,7 +70,7 @@ def tune(
             signs = Signs(versions.profile(versions.original, has_gpu))
             versions.learn_from(signs, deadline)
             versions.outlast_first_uses()
-            search = Search(versions, signs)
+            search = Search(versions, signs, OVERTIME * seconds)
             search.run()
         except BaseException as error:
             state = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -83,18 +87,20 @@ def _result(search: Search, folder: Path) -> dict[str, Any]:
     is_tuned = best is not original
     rows = [_row(search, name, trial) for name, trial in search.trials.items()]
     lowers_precision = any(row["kept"] and row["lowers_precision"] for row in rows)
-    exact, without = (search.exact, search.exact_gain) if lowers_precision else (best, search.gain)
+    usual_ns = statistics.median(run.mean_step_ns for run in original.runs)
+    final = search.final or FinalRounds(Estimate(1, 1, 1), usual_ns, usual_ns)
+    exact, without = (search.exact, final.exact_gain) if lowers_precision else (best, final.gain)
     summary = search.signs.summary
     return {
-        **_gain(search.gain),
+        **_gain(final.gain),
         "at_full_precision": _gain(without) | {"fixes": exact.fixes if exact else []},
         "agreement": best.agreement.verdict if is_tuned and best.agreement else None,
         "weights_by_norm_only": best.agreement.by_norm_only if is_tuned and best.agreement else 0,
         "fixes": rows,
         "file": _write(folder / FILE, best if is_tuned else None),
         "full_precision_file": _write(folder / EXACT_FILE, search.exact),
-        "before": _side(original, search.first_signs),
-        "after": _side(best, search.signs),
+        "before": _side(original, search.first_signs, final.before_ns),
+        "after": _side(best, search.signs, final.after_ns),
         "steps_to_break_even": _break_even(search, rows),
         "remaining": summary["findings"],
         "gpu": next((gpu["name"] for gpu in summary["devices"]), None),
@@ -137,10 +143,9 @@ def _shown(trial: Trial, file: str) -> str:
     return Sources(open_session(trial.version.folders[-1])).shown(file)
 
 
-def _side(version: Version, signs: Signs) -> Row:
-    latest = version.runs[-3:]
+def _side(version: Version, signs: Signs, step_ns: float) -> Row:
     return {
-        "step_ns": round(sum(run.mean_step_ns for run in latest) / len(latest)),
+        "step_ns": round(step_ns),
         "peak_memory_bytes": version.runs[-1].peak_memory_bytes,
         "session": str(signs.session.folder),
     }

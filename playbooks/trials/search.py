@@ -7,22 +7,28 @@ run, and the fixes are proved together and timed together, so that the slow ones
 import time
 from dataclasses import dataclass, field, replace
 
-from gpulab.comparison.judgement import Judgement, judge
+from gpulab.comparison.judgement import judge
 from gpulab.comparison.statistics import Estimate
-from gpulab.comparison.timings import Timings, pooled
 from gpulab.errors import DiskFull, GpulabError, HostUnreachable
 from gpulab.progress import warn
-from playbooks.trials import turns
+from playbooks.trials import speed_ups
+from playbooks.trials.speed_ups import (
+    FINAL_LOOKS,
+    TRIAL_LOOKS,
+    FinalRounds,
+    estimate_of,
+    looks_faster,
+)
 from playbooks.trials.versions import TOO_LONG_TO_COMPILE, Version, Versions
 from playbooks.tuning import agreement, fixes
 from playbooks.tuning.fixes import FIXES
 from playbooks.tuning.signs import Signs
 
-TRIAL_LOOKS, FINAL_LOOKS = (3, 4, 6), (3, 5, 8)
-# Less is not worth a change. A first run may miss it by more, the more the host's load matters.
-LEAST_GAIN, NOISE_OF_A_RUN = 1.03, 0.15
+NOISE_OF_A_RUN = 0.15  # where the host's load decides all of a step
 # The runs that must fit in the budget after a trial: its proof, a profile, and the final rounds.
 RESERVED_RUNS = 1 + 3 + 2 * FINAL_LOOKS[0]
+# On a busy host, the first of the final rounds settle only a gain of about twofold.
+MORE_FINAL_RUNS = 2 * (FINAL_LOOKS[1] - FINAL_LOOKS[0])
 # What compiling adds, in plain runs: twice with a cold cache, and then in each of those runs.
 COMPILING_RUNS = 24
 PACED_BY_THE_CPU = 0.3  # of a step
@@ -43,10 +49,10 @@ class Trial:
 class Search:
     versions: Versions
     signs: Signs  # of the best version so far
+    overtime_seconds: float  # past the deadline, rather than lose a gain that is not yet clear
     trials: dict[str, Trial] = field(default_factory=dict)
-    gain: Estimate | None = None
+    final: FinalRounds | None = None
     exact: Version | None = None  # the best, less the fixes that lower precision
-    exact_gain: Estimate | None = None
 
     def __post_init__(self) -> None:
         self.best, self.first_signs = self.versions.original, self.signs
@@ -116,26 +122,28 @@ class Search:
             replace(run, unsteady=min(run.unsteady, unsteady))
             for run in (self.best.runs[-1], first)
         )
-        trial.estimate = estimate = _estimate(judge(before, after))
+        trial.estimate = estimate = estimate_of(judge(before, after))
         runs_in_turns = 2 * TRIAL_LOOKS[0] + COMPILING_RUNS * FIXES[name].compiles
         if estimate.verdict == "unclear" and self._has_time_to_spare(runs_in_turns):
             if estimate.ratio < 1 + NOISE_OF_A_RUN * before.unsteady:
-                trial.estimate = self._in_turns(self.best, trial.version)
+                trial.estimate = speed_ups.trial_rounds(
+                    self.versions, self.best, trial.version, self._has_time_to_spare
+                )
         elif estimate.verdict == "unclear":
             # What saves the GPU's time may show only once the launches are compiled away.
             will_compile = fixes.compiles(self._waiting) and not FIXES[name].compiles
             is_paced = self.signs.has_gpu and before.unsteady >= PACED_BY_THE_CPU
             is_harmless = estimate.ratio < 1 + NOISE_OF_A_RUN or FIXES[name].adds_launches
             may_show_later = will_compile and is_paced and is_harmless
-            return None if _looks_faster(estimate) or may_show_later else NO_FASTER
+            return None if looks_faster(estimate) or may_show_later else NO_FASTER
         if trial.estimate.verdict == "slower":
             return SLOWER
-        is_faster = trial.estimate.verdict == "faster" and _looks_faster(trial.estimate)
+        is_faster = trial.estimate.verdict == "faster" and looks_faster(trial.estimate)
         return None if is_faster else UNCLEAR
 
     def _drop_what_waited_for_the_compiler(self, began_with: Version) -> None:
         added = self._added_since(began_with)
-        idle = (name for name in added if not _looks_faster(self.trials[name].estimate))
+        idle = (name for name in added if not looks_faster(self.trials[name].estimate))
         if not fixes.compiles(added) and (name := next(idle, None)):
             self._go_back_before(name, NO_FASTER)
 
@@ -193,34 +201,17 @@ class Search:
         return Signs(self.versions.profile(version, self.signs.has_gpu))
 
     def _confirm(self) -> None:
-        """Time the result in runs of its own, since those that chose it may have been lucky."""
         original = self.versions.original
         if not (reason := self._why_not_proved(self.best)):
-            self._time_the_result()
-            is_faster = self.gain and self.gain.verdict == "faster"
-            reason = None if is_faster else "In the final rounds, the gain did not hold."
+            self.exact = self._at_full_precision()
+            deadline = self.versions.deadline + self.overtime_seconds
+            self.final = speed_ups.final_rounds(self.versions, self.best, self.exact, deadline)
+            reason = self.final.why_not_faster
         if reason:
             for name in self._added_since(original):
                 self.trials[name].reason = reason
             self.best, self.signs = original, self.first_signs
-            self.gain = self.exact = self.exact_gain = None
-
-    def _time_the_result(self) -> None:
-        """Let the version at full precision run in the same rounds."""
-        self.exact, exact_runs = self._at_full_precision(), list[Timings]()
-
-        def run(side: int) -> Timings:
-            if side and self.exact:
-                exact_runs.append(self.versions.time(self.exact))
-            return self.versions.time(self.best if side else self.versions.original)
-
-        runs, judgement = turns.until_clear(
-            run, _is_clear, lambda rounds: self._has_time_for(2 * rounds, 0), FINAL_LOOKS
-        )
-        self.gain = _estimate(judgement)
-        if exact_runs:
-            judgement = judge(pooled(runs[0]), pooled(exact_runs), interleaved=True)
-            self.exact_gain = _estimate(judgement)
+            self.final = self.exact = None
 
     def _at_full_precision(self) -> Version | None:
         """Leave out what lowers precision, and also what compiles if that would take too long."""
@@ -234,15 +225,6 @@ class Search:
         version = next((each for each in tried if each.fixes == exact), Version(exact))
         return None if self._why_not_proved(version) else version
 
-    def _in_turns(self, before: Version, after: Version) -> Estimate:
-        _, judgement = turns.until_clear(
-            lambda side: self.versions.time((before, after)[side]),
-            _is_clear,
-            lambda rounds: self._has_time_to_spare(2 * rounds),
-            TRIAL_LOOKS,
-        )
-        return _estimate(judgement)
-
     def _unsteady_share(self) -> float:
         """Return the share of a step that the GPU does not pace. Fixes shorten its work."""
         busy_ns = self.signs.summary["steps"]["gpu_busy_ns"] or 0
@@ -252,7 +234,7 @@ class Search:
     def _has_time_to_spare(self, runs: int) -> bool:
         """Say whether these runs would still leave a turn for each fix that waits."""
         later = len(self._waiting) + COMPILING_RUNS * fixes.compiles(self._waiting)
-        return self._has_time_for(runs + later, RESERVED_RUNS)
+        return self._has_time_for(runs + later, RESERVED_RUNS + MORE_FINAL_RUNS)
 
     def _has_time_for(self, runs: int, reserved: int | None = None) -> bool:
         """Until something is kept, no time is set aside for confirming it."""
@@ -268,20 +250,6 @@ def _leaks(signs: Signs) -> bool:
     return any(finding["id"] == "memory-leak" for finding in signs.summary["findings"])
 
 
-def _looks_faster(estimate: Estimate | None) -> bool:
-    return bool(estimate and estimate.ratio * LEAST_GAIN < 1)
-
-
-def _is_clear(judgement: Judgement) -> bool:
-    return judgement.verdict != "unclear"
-
-
 def _told(error: GpulabError) -> str:
     said = [line for line in error.evidence.splitlines() if line.strip()][-1:]
     return " ".join([error.cause, *said])[:400]
-
-
-def _estimate(judgement: Judgement) -> Estimate:
-    if not judgement.figures:
-        raise GpulabError(judgement.notes[0], "")
-    return judgement.figures[0].estimate

@@ -19,7 +19,10 @@ class Program:
 
     has_gpu, step_ns = True, 100
 
-    def __init__(self, factors, crashes=(), wrong=(), idle=(), leaks=(), seconds=math.inf):
+    def __init__(
+        self, factors, crashes=(), wrong=(), idle=(), leaks=(), seconds=math.inf, noise=(1, 1.001)
+    ):
+        self.noise = noise  # of a fixed version's runs, in turn
         self.factors, self.crashes, self.wrong, self.idle = factors, crashes, wrong, idle
         self.leaks, self.deadline = leaks, time.monotonic() + seconds
         self.original, self.proofs = Version([]), set()
@@ -29,7 +32,8 @@ class Program:
         if set(version.fixes) & set(self.crashes):
             raise GpulabError("The program failed.", "", "RuntimeError: view size")
         step = 100 * math.prod(self.factors[name] for name in version.fixes)
-        run = of_steps([[step + len(version.runs) % 2 / 10] * 8])
+        noise = self.noise[len(version.runs) % len(self.noise)] if version.fixes else 1
+        run = of_steps([[step * noise] * 8])
         version.runs.append(replace(run, unsteady=float("compiled" in self.factors)))
         version.applied = {name: None for name in version.fixes if name not in self.idle}
         version.run_seconds = 10
@@ -51,7 +55,7 @@ class Program:
 
 @pytest.fixture
 def searched(monkeypatch):
-    def searched(factors, unseen=(), **outcomes):
+    def searched(factors, unseen=(), overtime=0, **outcomes):
         program = Program(factors, **outcomes)
         for name in factors:
             took_effect = lambda *_, name=name: name not in unseen  # noqa: E731
@@ -61,7 +65,7 @@ def searched(monkeypatch):
             monkeypatch.setitem(fixes.FIXES, name, fix)
         monkeypatch.setattr(fixes, "suggested", lambda _: list(factors))
         monkeypatch.setattr(search, "Signs", lambda signs: signs)
-        done = search.Search(program, program.profile(program.original))
+        done = search.Search(program, program.profile(program.original), overtime)
         done.run()
         return done
 
@@ -87,24 +91,46 @@ def test_a_fix_that_is_not_kept_has_its_reason_and_spoils_no_other(
     done = searched({"bad": factor, "good": 0.5}, **({outcome: ["bad"]} if outcome else {}))
 
     assert (done.best.fixes, done.trials["bad"].reason) == (["good"], reason)
-    assert done.gain.ratio == pytest.approx(0.5, rel=0.01)
+    assert done.final.gain.ratio == pytest.approx(0.5, rel=0.01)
 
 
 def test_a_fix_with_which_memory_leaks_is_not_kept(searched):
     done = searched({"bad": 0.5}, leaks=["bad"])
 
-    assert (done.best.fixes, done.gain) == ([], None)
+    assert (done.best.fixes, done.final) == ([], None)
 
 
 def test_a_small_gain_is_found_by_taking_turns(searched):
     assert searched({"small": 0.93}).best.fixes == ["small"]
 
 
+def test_a_fix_that_looks_no_faster_gets_no_more_rounds(searched):
+    done = searched({"useless": 0.99}, noise=(1, 1.06, 0.94))
+
+    assert len(done.trials["useless"].version.runs) == 1 + 3
+
+
+def test_a_gain_that_is_not_yet_clear_gets_overtime(searched):
+    busy = {"seconds": 30, "noise": (1, 1.12, 0.88)}
+
+    assert searched({"good": 0.6}, overtime=20, **busy).best.fixes == ["good"]
+    reason = searched({"good": 0.6}, **busy).trials["good"].reason
+    assert reason.startswith("In the final rounds the result ran 1.67x as fast (0.9")
+
+
+def test_the_step_times_that_are_shown_have_the_ratio_of_the_gain(searched):
+    final = searched({"good": 0.6}, noise=(1, 1.12, 0.88)).final
+
+    assert final.after_ns / final.before_ns == pytest.approx(final.gain.ratio)
+
+
 def test_the_gain_is_also_timed_without_lower_precision(searched):
     done = searched({"lower": 0.5, "exact": 0.5})
 
     assert done.exact.fixes == ["exact"]
-    assert (done.gain.ratio, done.exact_gain.ratio) == pytest.approx((0.25, 0.5), rel=0.01)
+    assert (done.final.gain.ratio, done.final.exact_gain.ratio) == pytest.approx(
+        (0.25, 0.5), rel=0.01
+    )
 
 
 def test_the_budget_keeps_time_to_confirm_what_was_found(searched):
@@ -121,7 +147,7 @@ def test_on_a_short_budget_fixes_get_one_run_each_and_one_proof_so_that_compilin
     assert done.best.fixes == ["small", "hidden", "compiled"]
     assert [len(done.trials[name].version.runs) for name in ("small", "hidden")] == [1, 1]
     assert done.versions.proofs == {("small", "hidden", "compiled")}
-    assert done.gain.verdict == "faster"
+    assert done.final.gain.verdict == "faster"
 
 
 def test_what_waited_for_the_compiler_is_dropped_if_that_fails(searched):

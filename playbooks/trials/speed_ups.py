@@ -1,0 +1,87 @@
+"""Times a version of a program against another, in turns, until it is clear whether it gains."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from gpulab.comparison.judgement import Judgement, judge
+from gpulab.comparison.statistics import Estimate
+from gpulab.comparison.timings import Timings, pooled
+from gpulab.errors import GpulabError
+from gpulab.units import format_speedup
+from playbooks.trials import turns
+from playbooks.trials.versions import Version, Versions
+
+TRIAL_LOOKS, FINAL_LOOKS = (3, 4, 6), (3, 5, 8)
+LEAST_GAIN = 1.03  # less is not worth a change
+
+
+@dataclass
+class FinalRounds:
+    gain: Estimate
+    before_ns: float
+    after_ns: float
+    exact_gain: Estimate | None = None  # without the fixes that lower precision
+
+    @property
+    def why_not_faster(self) -> str | None:
+        if self.gain.verdict == "faster":
+            return None
+        if not looks_faster(self.gain):
+            return "In the final rounds, the gain did not hold."
+        shown = format_speedup(1 / self.gain.ratio, 1 / self.gain.high, 1 / self.gain.low)
+        return (
+            f"In the final rounds the result ran {shown}, which may be chance. "
+            "Try a larger --budget, more --steps or a quieter host."
+        )
+
+
+def trial_rounds(
+    versions: Versions, before: Version, after: Version, has_time_for: Callable[[int], bool]
+) -> Estimate:
+    _, judgement = turns.until_clear(
+        lambda side: versions.time((before, after)[side]),
+        _is_settled,
+        lambda rounds: has_time_for(2 * rounds),
+        TRIAL_LOOKS,
+    )
+    return estimate_of(judgement)
+
+
+def final_rounds(
+    versions: Versions, best: Version, exact: Version | None, deadline: float
+) -> FinalRounds:
+    """Time the result in runs of its own, since those that chose it may have been lucky."""
+    exact_runs: list[Timings] = []
+
+    def run(side: int) -> Timings:
+        if side and exact:
+            exact_runs.append(versions.time(exact))
+        return versions.time(best if side else versions.original)
+
+    def has_time_for(rounds: int) -> bool:
+        a_round = sum(each.run_seconds for each in (versions.original, best, exact) if each)
+        return time.monotonic() + rounds * a_round < deadline
+
+    runs, judgement = turns.until_clear(run, _is_settled, has_time_for, FINAL_LOOKS)
+    before_ns, after_ns = (geometric_mean(one.mean_step_ns for one in side) for side in runs)
+    final = FinalRounds(estimate_of(judgement), before_ns, after_ns)
+    if exact:
+        final.exact_gain = estimate_of(judge(pooled(runs[0]), pooled(exact_runs), interleaved=True))
+    return final
+
+
+def looks_faster(estimate: Estimate | None) -> bool:
+    return bool(estimate and estimate.ratio * LEAST_GAIN < 1)
+
+
+def estimate_of(judgement: Judgement) -> Estimate:
+    if not judgement.figures:
+        raise GpulabError(judgement.notes[0], "")
+    return judgement.figures[0].estimate
+
+
+def _is_settled(judgement: Judgement) -> bool:
+    """How much slower a version is does not matter, so that gets no more rounds."""
+    return judgement.verdict != "unclear" or not looks_faster(estimate_of(judgement))
