@@ -117,9 +117,8 @@ def _row(search: Search, name: str, trial: Trial) -> Row:
     fix, is_kept = FIXES[name], name in search.best.fixes
     proved = trial.version.agreement or (search.best.agreement if is_kept else None)
     replaced_by = [other for other in search.best.fixes if name in FIXES[other].replaces]
-    host, source = search.signs.session.manifest.host, None
-    if at := trial.version.applied.get(name):
-        source = Place(file=_shown(trial, at[0]), line=at[1], function=at[2])
+    host, places = search.signs.session.manifest.host, _places(name, trial.version)
+    where = " and ".join(f"{place['file']}:{place['line']}" for place in places)
     workers = min(MOST_WORKERS, max(2, (host.cpus if host else 1) - 1))
     return {
         "id": name,
@@ -131,16 +130,20 @@ def _row(search: Search, name: str, trial: Trial) -> Row:
         "errors": proved.errors if proved else None,
         "reason": None if is_kept else trial.reason or f"{''.join(replaced_by)} takes its place.",
         "lowers_precision": bool(fix.precision),
-        "source": source,
-        "where": fix.where.format(f"{source['file']}:{source['line']}" if source else "its line"),
+        "answers": list(fix.answers),
+        "source": next(iter(places), None),
+        "where": fix.where.format(where or "its line"),
         "lines": fix.lines.format(
             workers=workers, device="cuda" if search.signs.has_gpu else "cpu"
         ),
     }
 
 
-def _shown(trial: Trial, file: str) -> str:
-    return Sources(open_session(trial.version.folders[-1])).shown(file)
+def _places(name: str, version: Version) -> list[Place]:
+    if not (applied := version.applied.get(name)):
+        return []
+    shown = Sources(open_session(version.folders[-1])).shown
+    return [Place(file=shown(file), line=line, function=within) for file, line, within in applied]
 
 
 def _side(version: Version, signs: Signs, step_ns: float) -> Row:

@@ -47,6 +47,11 @@ def notes(result: Result) -> list[str]:
             f"{', '.join(result['at_full_precision']['fixes'])}, the program runs "
             f"{gain(result['at_full_precision'])}: {result['full_precision_file']}"
         )
+    elif lowering and len(lowering) < sum(row["kept"] for row in result["fixes"]):
+        lines.append(
+            f"That gain includes lower precision ({', '.join(lowering)}). The other fixes were "
+            "not timed by themselves, which a larger --budget may allow."
+        )
     elif lowering:
         lines.append(f"That gain rests on lower precision ({', '.join(lowering)}).")
     if unclear := [r["id"] for r in result["fixes"] if r["kept"] and not r["is_clearly_faster"]]:
@@ -71,7 +76,12 @@ def remaining(result: Result) -> list[str]:
         where = f", at {place(finding['source'])}" if finding["source"] else ""
         saved_ns = finding["most_saved_ns"]
         cost = f" It costs up to {format_time(saved_ns)} a step." if saved_ns else ""
-        lines.append(f"{finding['title']}{where}.{cost} {finding['advice']}")
+        failed = (
+            f" Note that {row['id']} was tried here: {row['reason']}"
+            for row in result["fixes"]
+            if finding["id"] in row["answers"] and row["gain"] and not row["kept"]
+        )
+        lines.append(f"{finding['title']}{where}.{cost} {finding['advice']}{''.join(failed)}")
     if size := result["largest_batch"]:
         lines.append(
             f"A batch of about {size:,} would fit. That was not tried: it changes training."

@@ -23,7 +23,7 @@ class Fix:
     title: str
     applies: Callable[[Signs], object]
     took_effect: Callable[[Signs, Signs], object]  # given the profiles before and after
-    where: str  # with `{}` for the line at which it was applied
+    where: str  # with `{}` for the lines at which it was applied
     lines: str
     answers: tuple[str, ...] = ()  # findings
     precision: str | None = None  # to which it lowers the program's
@@ -173,7 +173,8 @@ FIXES = {
         ),
         lambda before, after: after.precision == "bfloat16" or before.work != after.work,
         "around the model's call at {}",
-        'with torch.autocast("{device}", torch.bfloat16):\n    outputs = model(...)',
+        'with torch.autocast("{device}", torch.bfloat16):\n    outputs = model(...)\n'
+        "outputs = outputs.float()  # or each tensor in them",
         answers=("tensor-cores-unused", "memory-bound"),
         precision="bfloat16",
         adds_launches=True,

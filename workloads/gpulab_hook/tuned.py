@@ -18,10 +18,13 @@ def apply(*_: object) -> None:
         exec(compile(source, Path(__file__).with_name("fix_file.py"), "exec"), vars(_fixes))
 
 
-def applied() -> dict[str, tuple[str, int | None, str] | None]:
-    """Return the program's own line at which each fix first changed something."""
+def applied() -> dict[str, list[tuple[str, int | None, str]]]:
+    """Return the program's own lines at which each fix has changed something."""
     places = {}
-    for fix, stack in getattr(_fixes, "applied", {}).items():
-        own = [(f.filename, f.lineno, f.name) for f in stack if call_stacks.is_users(f.filename)]
-        places[fix] = own[-1] if own else None
+    for fix, notes in getattr(_fixes, "applied", {}).items():
+        stacks = (
+            [f for f in stack if call_stacks.is_users(f.filename)] for stack in notes.values()
+        )
+        lines = ((own[-1].filename, own[-1].lineno, own[-1].name) for own in stacks if own)
+        places[fix] = list(dict.fromkeys(lines))
     return places

@@ -1,4 +1,4 @@
-"""Fixes that keep something between calls, as the hook applies them, on real PyTorch."""
+"""Fixes, as the hook applies them, on real PyTorch."""
 
 import os
 import subprocess
@@ -43,21 +43,37 @@ with torch.autocast("cpu", torch.bfloat16):
     ask()
 print(count)
 """
+TWO_MODELS = """import torch
+maker, judge = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+of_maker = torch.optim.Adam(maker.parameters())
+of_judge = torch.optim.Adam(judge.parameters())
+for _ in range(3):
+    made = maker(torch.ones(1, 2))
+    judge(made).backward()
+from gpulab_hook import tuned
+print({fix: [place[1] for place in places] for fix, places in tuned.applied().items()})
+"""
 
 
 def printed(program, *fixes):
     env = {"PYTHONPATH": files.store("hook", hook_files()), "GPULAB_FIXES": fix_file.source(fixes)}
-    return subprocess.check_output(
-        [workload_python(), "-c", program], env=os.environ | env, text=True
-    )
+    return subprocess.check_output([workload_python(), *program], env=os.environ | env, text=True)
+
+
+def test_each_model_and_each_optimizer_that_was_changed_has_its_line(tmp_path):
+    (tmp_path / "gan.py").write_text(TWO_MODELS)
+
+    lines = printed([tmp_path / "gan.py"], "bf16", "fused-optimizer")
+
+    assert lines == "{'fused-optimizer': [3, 4], 'bf16': [6, 7]}\n"
 
 
 def test_only_a_call_like_the_one_before_is_compiled():
-    assert printed(SHAPES, "cuda-graphs").split() == ["0", "1", "1", "1", "1", "1"]
+    assert printed(["-c", SHAPES], "cuda-graphs").split() == ["0", "1", "1", "1", "1", "1"]
 
 
 def test_one_static_cache_serves_many_prompts_and_changes_no_answer():
-    *answers, caches = printed(GENERATING, "static-cache").splitlines()
+    *answers, caches = printed(["-c", GENERATING], "static-cache").splitlines()
 
-    assert answers == printed(GENERATING).splitlines()[:-1]
+    assert answers == printed(["-c", GENERATING]).splitlines()[:-1]
     assert caches == "3"  # a second for the long prompt, and a third that the caller may keep

@@ -12,15 +12,17 @@ from torch.utils._pytree import tree_map_only
 
 Call = Callable[..., Any]
 
-# Where each fix first changed something.
-applied: dict[str, traceback.StackSummary] = {}
+# For each fix, the first things that it changed, and where.
+applied: dict[str, dict[object, traceback.StackSummary]] = {}
+MOST_NOTES = 8
 # Each is given a model and the function that calls it, and returns a function to use instead.
 model_fixes: list[Callable[[Any, Call], Call]] = []
 
 
-def note(fix: str) -> None:
-    if fix not in applied:
-        applied[fix] = traceback.extract_stack()
+def note(fix: str, changed: object = None) -> None:
+    notes = applied.setdefault(fix, {})
+    if changed not in notes and len(notes) < MOST_NOTES:
+        notes[changed] = traceback.extract_stack()
 
 
 def map_tensors(change: Call, values: Any) -> Any:
@@ -36,7 +38,7 @@ def seldom(fix: str, function: Call, instead: Call, seconds: float = 30) -> Call
         caller = sys._getframe(1)
         line = caller.f_code.co_filename, caller.f_lineno
         if line in latest and time.monotonic() < latest[line] + seconds:
-            note(fix)
+            note(fix, line)
             return instead()
         latest[line] = time.monotonic()
         return function(*arguments, **options)

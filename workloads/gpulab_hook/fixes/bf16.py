@@ -10,6 +10,8 @@ def autocast_model(model: Any, call: Call) -> Call:
     weight = next(model.parameters())
     if weight.dtype != torch.float32:
         return call
+    if not torch.is_autocast_enabled(weight.device.type):
+        note("bf16", id(model))
 
     def restore(tensor: Any) -> Any:
         return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
@@ -17,7 +19,6 @@ def autocast_model(model: Any, call: Call) -> Call:
     def autocast(*arguments: Any, **options: Any) -> Any:
         if torch.is_autocast_enabled(weight.device.type):  # the program's own
             return call(*arguments, **options)
-        note("bf16")
         with torch.autocast(weight.device.type, torch.bfloat16):
             outputs = call(*arguments, **options)
         return map_tensors(restore, outputs)

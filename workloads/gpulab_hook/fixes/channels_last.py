@@ -11,7 +11,7 @@ def lay_out_model(model: Any, call: Call) -> Call:
     kinds = (torch.nn.Conv2d, torch.nn.ConvTranspose2d)
     for layer in (layer for layer in model.modules() if isinstance(layer, kinds)):
         if layer.weight.stride(1) != 1:
-            note("channels-last")
+            note("channels-last", id(model))
             layer.to(memory_format=torch.channels_last)
     return call
 

@@ -9,7 +9,7 @@ from gpulab_hook.fixes.base import Call, note, on_models
 def compile_model(model: Any, call: Call) -> Call:
     if hasattr(model, "_orig_mod") or model._compiled_call_impl:  # the program has compiled it
         return call
-    note("compile")
+    note("compile", id(model))
     compiled: Call = torch.compile(call)
     return compiled
 

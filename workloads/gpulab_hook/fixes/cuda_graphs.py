@@ -23,7 +23,7 @@ def capture_model(model: Any, call: Call) -> Call:
         is_repeated, latest = kind == latest, kind
         if not is_repeated:
             return inner._call_impl(*arguments, **options)
-        note("cuda-graphs")
+        note("cuda-graphs", id(model))
         return map_tensors(torch.clone, replay(*arguments, **options))
 
     return replay_if_repeated

@@ -17,7 +17,7 @@ def fuse(kind: Any) -> None:
         given = signature.bind(*arguments, **options)
         is_free = not (given.arguments.get("fused") or given.arguments.get("differentiable"))
         if type(arguments[0]) is kind and is_free:  # a subclass may step in its own way
-            note("fused-optimizer")
+            note("fused-optimizer", id(arguments[0]))
             given.arguments.update(fused=True, foreach=None)
         create(*given.args, **given.kwargs)
 

@@ -22,7 +22,7 @@ def create_with_workers(*arguments: Any, **options: Any) -> None:
     # Each worker would go through the whole of an iterable dataset.
     is_indexed = not isinstance(given.arguments["dataset"], torch.utils.data.IterableDataset)
     if is_indexed and given.arguments.get("num_workers", 0) < workers:
-        note("loader-workers")
+        note("loader-workers", id(arguments[0]))
         given.arguments["num_workers"] = workers
     create_loader(*given.args, **given.kwargs)
 

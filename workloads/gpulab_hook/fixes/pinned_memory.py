@@ -13,7 +13,7 @@ create_unpinned = torch.utils.data.DataLoader.__init__
 def create_pinned(loader: Any, *arguments: Any, **options: Any) -> None:
     create_unpinned(loader, *arguments, **options)
     if not loader.pin_memory and torch.cuda.is_available():
-        note("pinned-memory")
+        note("pinned-memory", id(loader))
         loader.pin_memory = True
 
 

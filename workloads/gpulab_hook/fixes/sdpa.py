@@ -8,7 +8,7 @@ def fuse_attention(model: Any, call: Call) -> Call:
     for part in model.modules():
         is_eager = getattr(getattr(part, "config", None), "_attn_implementation", "") == "eager"
         if is_eager and getattr(part, "_supports_sdpa", False):
-            note("sdpa")
+            note("sdpa", id(model))
             part.set_attn_implementation("sdpa")
     return call
 

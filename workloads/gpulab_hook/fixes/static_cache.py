@@ -36,7 +36,7 @@ def default_to_static_cache(*_: Any) -> None:
         is_assisted = options.get("assistant_model") is not None or any(map(is_set, ASSISTED))
         mixes_types = torch.is_autocast_enabled(model.device.type)  # which such a cache cannot hold
         if not (has_its_own or is_assisted or mixes_types or is_set("cache_implementation")):
-            note("static-cache")
+            note("static-cache", id(model))
             options["cache_implementation"] = "static"
         generating.may_reuse = not is_set("return_dict_in_generate")  # which has the cache
         try:
