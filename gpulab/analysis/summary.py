@@ -9,7 +9,7 @@ from gpulab.analysis.counters import counter_figures
 from gpulab.analysis.findings.case import Case, Hardware
 from gpulab.analysis.measures import GPU_TIME, MEASURES
 from gpulab.analysis.steps import load_figures, overfills_step, slowdown, step_figures
-from gpulab.analysis.trace_warnings import trace_warnings, unseen_stall
+from gpulab.analysis.trace_warnings import few_samples, trace_warnings, unseen_stall
 from gpulab.session.launches import KINDS
 from gpulab.session.manifest import Manifest
 from gpulab.session.roles import source_of
@@ -89,6 +89,7 @@ def summarise(session: Session, hardware: Hardware | None = None) -> Summary:
         "warnings": [
             *trace_warnings(session, steps),
             *unseen_stall(steps, case.budget.unseen_ns),
+            *few_samples(session, steps, case.budget),
             *_warnings(session, steps),
         ],
         "findings": findings.find(case),

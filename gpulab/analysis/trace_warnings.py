@@ -1,6 +1,7 @@
 """Says what is wrong with a trace, and what that does to its figures."""
 
 from gpulab.analysis.blind_spots import unseen_ns
+from gpulab.analysis.budget import Budget
 from gpulab.analysis.names import short_name
 from gpulab.analysis.steps import step_count
 from gpulab.session.roles import source_of
@@ -10,6 +11,7 @@ from gpulab.session.tables import Row
 from gpulab.units import format_share, format_time
 
 NOTICEABLE, LARGE, MOSTLY = 0.01, 0.1, 0.4
+FEW_SAMPLES_NS = 20e6
 LEFT_OUT = """
 SELECT reason, count(*) AS count, bool_and(kind = 'kernel') AS are_kernels,
        arg_max(coalesce(name::VARCHAR, kind), duration_ns) AS name, max(duration_ns) AS longest_ns
@@ -72,6 +74,17 @@ def unseen_stall(steps: Steps, stall_ns: float) -> list[str]:
         f"steps did not meet. Their median is {format_time(steps['median_ns'])}, and the slowest "
         f"took {format_time(steps['max_ns'])}. A cold cache or a busy host does that, so profile "
         "again. If it stays, give more --steps."
+    ]
+
+
+def few_samples(session: Session, steps: Steps, budget: Budget) -> list[str]:
+    is_sampled = not session.manifest.workload.file and session.is_stored("samples", budget.schema)
+    on_cpu = 1 - (steps["gpu_busy_share"] or 0)
+    if not (is_sampled and on_cpu > LARGE and 0 < budget.profiled_ns < FEW_SAMPLES_NS):
+        return []
+    return [
+        f"The profiled steps last {format_time(budget.profiled_ns)} in all, and the CPU is sampled "
+        "once a millisecond. So its lines and shares are only a guess. Give more --steps."
     ]
 
 

@@ -61,6 +61,30 @@ def test_idle_time_goes_to_what_the_cpu_was_doing(sampled, cause, line, finding)
     assert [(f["id"], f["source"]["line"]) for f in summary["findings"]] == [(finding, line)]
 
 
+@pytest.mark.parametrize(("steps", "is_a_guess"), [(1, True), (4, False)])
+def test_shares_that_rest_on_a_few_samples_are_called_a_guess(steps, is_a_guess):
+    trace = timeline(
+        STEPS[: 1 + steps], [(6 * MS, 4 * MS)], samples=samples(0, 6, 2), frames=FRAMES
+    )
+
+    warnings = summary_of(trace=trace)["warnings"]
+
+    assert any("only a guess" in warning for warning in warnings) == is_a_guess
+
+
+@pytest.mark.parametrize(("busy_cpus", "wants_workers"), [(1, True), (3.9, False)])
+def test_more_workers_are_advised_only_where_there_are_cores_for_them(busy_cpus, wants_workers):
+    file, function = f"{SITE}/torch/utils/data/dataloader.py", "_MultiProcessingDataLoaderIter._get"
+    frames = [*FRAMES, {"frame": 6, "caller": 1, "file": file, "function": function, "line": 6}]
+    load = [{"start_ns": 5 * MS, "cpus": 4, "busy_cpus": busy_cpus}]
+    work = [((10 * step + 6) * MS, 4 * MS) for step in range(4)]
+    trace = timeline(STEPS, work, frames=frames, samples=samples(0, 6, 6), cpu_load=load)
+
+    (finding,) = summary_of(trace=trace)["findings"]
+
+    assert (finding["id"], "more workers" in finding["advice"]) == ("input-starved", wants_workers)
+
+
 def test_what_the_cpu_does_while_the_gpu_works_costs_nothing():
     summary = summary_of(trace=idling(samples=samples(0, 6, 2) + samples(6, 10, 3)))
 

@@ -62,6 +62,18 @@ def test_a_slow_loader_is_named_at_its_workers_line(diagnose):
     assert "CPU time" in Path("out/report.html").read_text()
 
 
+def test_steps_that_are_too_quick_for_the_sampler_are_taken_for_longer(diagnose):
+    summary, line = diagnose("""
+        while True:
+            train(torch.ones(8))
+            sum(range(20_000))
+    """)
+
+    sampled = "SELECT max(start_ns + duration_ns) - min(start_ns) FROM sample.steps"
+    assert column(open_session("out"), sampled)[0] >= 0.3e9
+    assert (summary["steps"]["count"], line) == (10, "sum(range(20_000))")
+
+
 def test_a_rare_stall_counts_by_its_average_and_evaluation_is_not_taken_for_steps(diagnose):
     summary, line = diagnose("""
         for _ in range(100):

@@ -52,6 +52,7 @@ def for_input(case: Case, costs: Costs) -> Remedy:
     load = f"Meanwhile {busy:.1f} of {cpus:g} CPUs are busy." if cpus else ""
     if is_full:
         load = f"Meanwhile the {whose}'s CPUs are full: {busy:.1f} of its {cpus:g} are busy."
+    no_room = f"{LESS_WORK} More workers need more cores: use {larger}."
     own = (charge for charge in costs if not charge.detail.endswith("elsewhere"))
     restarts = {charge.occasion for charge in own if _passes(case, charge, STARTS_WORKERS)}
     if _share(costs, lambda charge: charge.occasion in restarts) > 0.5:
@@ -61,13 +62,15 @@ def for_input(case: Case, costs: Costs) -> Remedy:
         queued = _share(costs, lambda charge: charge.detail.startswith("core"))
         if queued > CROWDED:
             crowded = f"The workers wait for a core for {format_share(queued)} of their time."
-            return Remedy(f"{LESS_WORK} More workers need more cores: use {larger}.", crowded)
-        advice = f"{LESS_WORK} Or add workers."
+            return Remedy(no_room, crowded)
+        advice = no_room if is_full else f"{LESS_WORK} Or add workers."
         if busy < cpus / 2:
             advice = "Give the loader more workers (`num_workers`), or make that line cheaper."
         return Remedy(advice, f"That is in the loader's workers. {load}")
     if _share(costs, lambda c: c.detail != "inferred" and bool(c.stack)) > 0.5:
         if _share(costs, lambda charge: _passes(case, charge, "MultiProcessing")) > 0.5:
+            if is_full:
+                return Remedy(f"Give the loader less to do for each batch, or use {larger}.", load)
             return Remedy("Give the loader more workers, or less to do for each batch.", load)
         if _share(costs, lambda charge: _passes(case, charge, r"DataLoader|dataloader\.py")) > 0.5:
             return Remedy(f"{ADD_WORKERS} Or make that line cheaper.", "The loader has no workers.")
