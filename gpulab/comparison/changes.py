@@ -1,4 +1,4 @@
-"""What explains a change: the time of each kernel, range, line and operator, on both sides.
+"""What explains a change: the time of each cause, kernel, range, line and operator.
 
 These figures come from one profiled process a side, so they describe and do not prove.
 """
@@ -15,6 +15,7 @@ from gpulab.analysis.names import short_names
 from gpulab.analysis.scope import while_measuring
 from gpulab.analysis.span_paths import RANGE_NAME
 from gpulab.analysis.steps import step_figures
+from gpulab.comparison.budgets import cause_changes
 from gpulab.comparison.lines import line_changes
 from gpulab.session.roles import Role, source_of
 from gpulab.session.session import Session
@@ -100,6 +101,7 @@ def explain(before: Session, after: Session) -> tuple[Row | None, flame.Graph | 
     changes: Row = {
         "per": sides[0].per,
         "gpus": [len(side.session.work.lanes) for side in sides],
+        "causes": _largest(cause_changes(before, after)) if sides[0].per == "step" else [],
         "gpu": _gpu_time(*sides) if all(kernels) else [],
         "kernels": _shortened(_changes(*kernels)) if all(kernels) else [],
         "copies": _changes(*(side.work(COPIES) for side in sides)) if all(kernels) else [],

@@ -21,6 +21,7 @@ Comparison = dict[str, Any]
 ROWS, MOST_DIFFERENCES = 5, 15
 COLOURS = {"faster": "green", "slower": "red", "same": "default", "unclear": "yellow"}
 SECTIONS = {
+    "causes": "Where the step goes",
     "gpu": "GPU time",
     "modules": "Modules",
     "gpu_operators": "Operators",
@@ -115,6 +116,8 @@ def print_differences(title: str, differences: list[Difference]) -> None:
 
 def basis(changes: Row, key: str) -> str:
     """Name the basis of one kind of change. All of the GPU's work has the same."""
+    if key == "causes":
+        return "per step"
     if key in ON_CPU:
         return f"per {changes['per']}, all threads"
     return f"per {changes['per']}{' and GPU' if max(changes['gpus']) > 1 else ''}"
