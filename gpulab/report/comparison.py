@@ -96,7 +96,8 @@ def print_comparison(comparison: Comparison, with_environment: bool = True) -> N
     for key, title in SECTIONS.items():
         if rows := [row for row in changes.get(key, [])[:ROWS] if row["change_ns"]]:
             console.print()
-            console.print(_table(f"{title}, {basis(changes, key)}", rows, console.width))
+            heading = f"{title}, {basis(changes, key)}"
+            console.print(_table(heading, rows, console.width, wraps=key == "causes"))
     if kernels := _kernels(comparison):
         line(f"\n{kernels}")
     if with_environment and comparison["environment"]:
@@ -183,9 +184,9 @@ def _kernels(comparison: Comparison) -> str | None:
     return f"The kernels differ: {'; '.join(parts)}."
 
 
-def _table(title: str, rows: list[Row], width: int) -> Table:
+def _table(title: str, rows: list[Row], width: int, wraps: bool) -> Table:
     table = Table(box=None, pad_edge=False)
-    table.add_column(title, no_wrap=True, overflow="ellipsis", max_width=max(20, width - 50))
+    table.add_column(title, no_wrap=not wraps, max_width=max(20, width - (32 if wraps else 50)))
     for heading in ("before", "after", "change", ""):
         table.add_column(heading, justify="right", no_wrap=True)
     for row in rows:

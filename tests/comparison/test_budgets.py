@@ -8,7 +8,7 @@ from tests.support.made_up import timeline
 from tests.support.timed_sessions import MS, stored
 
 
-def trace(*lines, is_sampled=True):
+def trace(*lines, is_sampled=True, texts=""):
     """In each step the CPU spends some milliseconds at each line, and then the GPU works for 4."""
     at = [(line, state) for line, state, ms in lines for _ in range(ms)]
     length = (len(at) + 4) * MS
@@ -24,7 +24,11 @@ def trace(*lines, is_sampled=True):
         for n in range(4 * is_sampled)
         for ms, (line, state) in enumerate(at)
     ]
-    return timeline(marks, work, frames=frames, samples=samples)
+    source = [
+        {"file": "/project/train.py", "line": line, "text": text}
+        for (line, _, _), text in zip(lines, texts, strict=False)
+    ]
+    return timeline(marks, work, frames=frames, samples=samples, source_lines=source)
 
 
 @pytest.fixture
@@ -38,19 +42,20 @@ BEFORE = [(10, "running", 9), (20, "running", 2)]
 
 
 @pytest.mark.parametrize(
-    ("after", "cause", "line", "change_ms"),
+    ("after", "texts", "cause", "line", "change_ms"),
     [
-        ([(10, "running", 9), (15, "sleep", 7), (21, "running", 2)], "sleep", 15, 7),
-        ([(20, "running", 9), (30, "running", 7)], "cpu", 30, 5),
-        ([(11, "running", 3), (21, "running", 2)], "cpu", 10, -6),
-        ([(10, "running", 9), (15, "running", 5), (21, "running", 2)], "cpu", None, 5),
+        ([(10, "running", 9), (15, "sleep", 7), (21, "running", 2)], "", "sleep", 15, 7),
+        ([(20, "running", 9), (30, "running", 7)], "ab", "cpu", 30, 5),
+        ([(11, "running", 3), (21, "running", 2)], "ab", "cpu", 10, -6),
+        ([(10, "running", 12), (11, "running", 9)], "ca", "cpu", 10, 10),
+        ([(10, "running", 12), (11, "running", 9)], "", "cpu", None, 10),
     ],
-    ids=["a new cause", "moved lines", "faster", "a line among others that cannot be matched"],
+    ids=["a new cause", "moved lines", "faster", "one line for another", "the same, with no text"],
 )
 def test_the_cause_that_changed_most_comes_first_with_its_line(
-    compare, after, cause, line, change_ms
+    compare, after, texts, cause, line, change_ms
 ):
-    rows = compare(trace(*BEFORE), trace(*after))["changes"]["causes"]
+    rows = compare(trace(*BEFORE, texts="ab"), trace(*after, texts=texts))["changes"]["causes"]
 
     assert (rows[0]["cause"], rows[0]["source"] and rows[0]["source"]["line"]) == (cause, line)
     assert rows[0]["change_ns"] == sum(row["change_ns"] for row in rows) == change_ms * MS
