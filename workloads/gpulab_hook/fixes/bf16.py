@@ -10,8 +10,7 @@ def autocast_model(model: Any, call: Call) -> Call:
     weight = next(model.parameters())
     if weight.dtype != torch.float32:
         return call
-    if not torch.is_autocast_enabled(weight.device.type):
-        note("bf16", id(model))
+    note("bf16", id(model))
 
     def restore(tensor: Any) -> Any:
         return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
