@@ -104,7 +104,6 @@ def workload_run(
     marks_steps: bool = True,
     warmup: int | None = None,
     steps: int | None = None,
-    least_seconds: float = 0,
 ) -> Run:
     """Plan a run that warms the workload up, measures it with the pass's probes, and ends it.
 
@@ -133,7 +132,6 @@ def workload_run(
         "warmup": warmup,
         "outlasts_loaders": is_timed and warmup != 0,
         "steps": steps,
-        "least_seconds": least_seconds,
         "duration_seconds": None if steps else duration,
         "source": context.step_source,
         "best": context.plan.best_steps,

@@ -9,7 +9,6 @@ from gpulab.remote.runner.stop_conditions import WINDOW
 from playbooks.passes.kind import Context, PassKind, workload_run
 
 SAMPLING_PROBES = ["samples", "events"]
-SAMPLED_SECONDS = 0.3  # at the least, for twenty quick steps may hold two or three samples
 NO_SAMPLER = "the sampler needs Linux and g++ on the host"
 NO_SAMPLES = "It needs CPython 3.10 to 3.15, and steps that last some milliseconds in all."
 WHOLE_RUN = "Check GPULAB_CAPTURE, or capture the whole run: --env GPULAB_CAPTURE=all"
@@ -19,10 +18,9 @@ ADVICE = {
 }
 
 
-def _baseline(context: Context, folder: str, least_seconds: float = 0) -> Job:
+def _baseline(context: Context, folder: str) -> Job:
     """Plan a run with NVTX alone: the library times the step marks and never loads CUPTI."""
-    run = workload_run(context, folder, marks_steps=False, least_seconds=least_seconds)
-    workload = context.manifest.workload
+    run, workload = workload_run(context, folder, marks_steps=False), context.manifest.workload
     if context.manifest.tracer:
         warmup = 1 if workload.warmup is None else workload.warmup
         run["env"] |= {
@@ -34,9 +32,9 @@ def _baseline(context: Context, folder: str, least_seconds: float = 0) -> Job:
     return {"runs": [run]}
 
 
-def _sample(context: Context, folder: str, least_seconds: float = SAMPLED_SECONDS) -> Job:
+def _sample(context: Context, folder: str) -> Job:
     """Plan a run with the sampler. The hook opens its window, or for a server the runner."""
-    job = _baseline(context, folder, least_seconds)
+    job = _baseline(context, folder)
     env = job["runs"][0]["env"]
     gate = f"{folder}/{CONTROL}/{WINDOW}"
     env["GPULAB_SAMPLER"] = json.dumps({"library": context.sampler, "folder": folder, "gate": gate})
@@ -45,9 +43,7 @@ def _sample(context: Context, folder: str, least_seconds: float = SAMPLED_SECOND
 
 
 def _trace(context: Context, folder: str) -> Job:
-    job = _sample(
-        context, folder, least_seconds=0
-    )  # its totals are of the steps that were asked for
+    job = _sample(context, folder)
     env = job["runs"][0]["env"]
     env["CUDA_INJECTION64_PATH"] = env["NVTX_INJECTION64_PATH"]
     if context.manifest.workload.ready:

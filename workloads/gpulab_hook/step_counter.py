@@ -34,7 +34,6 @@ class Settings(TypedDict, total=False):
     warmup: int | None
     outlasts_loaders: bool  # steps that live on a loader's head start do not count
     steps: int | None
-    least_seconds: float  # for which to go on taking steps, where no other rank must keep in step
     duration_seconds: int | None
     source: str | None
     best: str | None  # the best source that another session of the program has found
@@ -179,8 +178,6 @@ class Steps:
         steps, seconds = self.settings["steps"], self.settings["duration_seconds"]
         elapsed = time.monotonic() - (self._measuring_since or 0)
         has_steps = steps and self._measured >= steps
-        if has_steps and self._is_found and _rank() is None:
-            has_steps = elapsed >= self.settings.get("least_seconds", 0)
         if has_steps and self._follows_loaders:
             has_steps = not self._measured % head_start.burst()
         return bool(has_steps or (seconds and elapsed >= seconds))
