@@ -69,7 +69,6 @@ class Budget:
         # What the untraced steps spent on something that the profiled ones did not do.
         self.unseen_ns = max(0, min(rest, steps["mean_ns"] - traced_ns)) if traced_ns else 0
         self.between_steps = self._between_steps()
-        self.profiled_ns = traced_ns * self.step_count
 
     def by_cause(self) -> list[Cost]:
         """List the costliest cause first: its costliest lines, and then the rest of it."""

@@ -27,7 +27,7 @@ TITLES = {
     ALLOCATION: "Allocating, freeing and pinning memory",
     LOADING: "Loading kernels and building graphs",
     SLEEP: "Sleeping",
-    IO: "Waiting for a file or the network",
+    IO: "Waiting for a file, a pipe or the network",
     WAITING: "Waiting for a lock or another thread",
     GIL: "Waiting for the GIL",
     CORES: "Waiting for a core",

@@ -12,6 +12,7 @@ import numpy as np
 
 from gpulab.analysis import causes
 from gpulab.analysis.causes import Charge
+from gpulab.analysis.computing_lines import computing_lines, line_of
 from gpulab.analysis.sources import Sources
 from gpulab.analysis.stack_meaning import Meaning, Meanings
 from gpulab.session.arrays import Array, Columns, groups, intersect, only, union
@@ -74,6 +75,7 @@ class CpuActivity:
     def __init__(self, session: Session, sources: Sources, schema: str, process: int) -> None:
         self.meanings, self._has_gpu = Meanings(sources), bool(session.work.lanes)
         self._sources, self._has_line_log = sources, schema == "torch"
+        self._computing = computing_lines(session)
         self._has_ranks = bool(session.query(f"FROM {schema}.processes WHERE rank > 0 LIMIT 1"))
         self.anomaly_mode = session.query(ANOMALY_MODE.format(schema, process))[-1:]
         self._events = session.query(EXACT.format(schema, process))
@@ -185,6 +187,8 @@ class CpuActivity:
             cause = causes.DATA
         elif not cause:
             cause = self._general_cause(meaning, state, holds_gil)
+            if cause == causes.CPU and line_of(self._sources, stack) in self._computing:
+                cause = causes.COMPUTE
         logged = LOGGED if holds_gil and self._has_line_log else ""
         return Charge(cause, at, meaning.phase, detail=state or logged)
 

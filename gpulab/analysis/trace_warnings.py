@@ -1,8 +1,8 @@
 """Says what is wrong with a trace, and what that does to its figures."""
 
 from gpulab.analysis.blind_spots import unseen_ns
-from gpulab.analysis.budget import Budget
 from gpulab.analysis.names import short_name
+from gpulab.analysis.scope import while_measuring
 from gpulab.analysis.steps import step_count
 from gpulab.session.roles import source_of
 from gpulab.session.session import Session
@@ -11,7 +11,8 @@ from gpulab.session.tables import Row
 from gpulab.units import format_share, format_time
 
 NOTICEABLE, LARGE, MOSTLY = 0.01, 0.1, 0.4
-FEW_SAMPLES_NS = 20e6
+FEW_SAMPLES = 20
+SAMPLES_OF_STEPS = "SELECT count(*) AS count FROM {} SEMI JOIN {}.steps USING (process, thread)"
 LEFT_OUT = """
 SELECT reason, count(*) AS count, bool_and(kind = 'kernel') AS are_kernels,
        arg_max(coalesce(name::VARCHAR, kind), duration_ns) AS name, max(duration_ns) AS longest_ns
@@ -77,14 +78,18 @@ def unseen_stall(steps: Steps, stall_ns: float) -> list[str]:
     ]
 
 
-def few_samples(session: Session, steps: Steps, budget: Budget) -> list[str]:
-    is_sampled = not session.manifest.workload.file and session.is_stored("samples", budget.schema)
-    on_cpu = 1 - (steps["gpu_busy_share"] or 0)
-    if not (is_sampled and on_cpu > LARGE and 0 < budget.profiled_ns < FEW_SAMPLES_NS):
+def few_samples(session: Session, steps: Steps) -> list[str]:
+    schema = session.profile if session.work.lanes else session.pass_for("samples")
+    waits_for_cpu = 1 - (steps["gpu_busy_share"] or 0) > LARGE
+    if not (source_of(schema).is_our_tracer and waits_for_cpu and steps["basis"] == "step"):
+        return []
+    rows = while_measuring(f"{schema}.samples", schema)
+    count = session.query(SAMPLES_OF_STEPS.format(rows, schema))[0]["count"]
+    if not 0 < count < FEW_SAMPLES:
         return []
     return [
-        f"The profiled steps last {format_time(budget.profiled_ns)} in all, and the CPU is sampled "
-        "once a millisecond. So its lines and shares are only a guess. Give more --steps."
+        f"The steps are so quick that they hold only {_counted(count, 'sample')} of the CPU, so "
+        "its lines and shares are only a guess. Give more --steps."
     ]
 
 

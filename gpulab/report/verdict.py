@@ -106,7 +106,9 @@ def _of_finding(summary: Summary, finding: RankedFinding) -> Verdict:
     change = re.split(r"(?<=[^.]\.) (?=[A-Z`])", finding["advice"], maxsplit=1)[0]
     saved_ns, whole_ns = finding["most_saved_ns"], _whole_ns(summary)
     cost = format_time(saved_ns)
-    if saved_ns <= whole_ns:
+    if finding.get("between_steps_ns", 0) > saved_ns / 2:
+        cost = f"{cost} between one marked step and the next"
+    elif saved_ns <= whole_ns:
         cost = f"{cost} ({format_share(saved_ns / whole_ns)} of {period(summary)})"
     return Verdict(f"{finding['title']}.", f"That costs up to {cost}{where}. {change}")
 

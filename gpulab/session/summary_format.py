@@ -182,6 +182,7 @@ class RankedFinding(TypedDict):
     evidence: str
     advice: str
     most_saved_ns: int
+    between_steps_ns: NotRequired[int]  # of that time
     most_saved_bytes: NotRequired[int]
     source: Place | None
     process: NotRequired[int]  # the one that it is about

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpulab.report.verdict import verdict
 from tests.support.made_up import summary_of, timeline
 
 US, MS = 10**3, 10**6
@@ -83,6 +84,26 @@ def test_more_workers_are_advised_only_where_there_are_cores_for_them(busy_cpus,
     (finding,) = summary_of(trace=trace)["findings"]
 
     assert (finding["id"], "more workers" in finding["advice"]) == ("input-starved", wants_workers)
+
+
+def test_one_sample_makes_no_finding_though_it_is_much_of_a_quick_step():
+    sampled = [row | {"start_ns": US, "duration_ns": 200 * US} for row in samples(0, 1, 2)[:1]]
+    marks = [STEPS[0], ("step", 0, 400 * US)]
+
+    summary = summary_of(
+        baseline=timeline(marks), sample=timeline(marks, frames=FRAMES, samples=sampled)
+    )
+
+    assert (budget(summary)["cpu", 2], summary["findings"]) == (0.4, [])
+
+
+def test_a_wait_between_steps_may_cost_more_than_a_step_and_is_no_share_of_it():
+    marks = [STEPS[0], *(("step", (10 * step + 6) * MS, 4 * MS) for step in range(4))]
+    work = [(start, length) for _, start, length in marks[1:]]
+
+    summary = summary_of(trace=timeline(marks, work, frames=FRAMES, samples=samples(0, 6, 2)))
+
+    assert verdict(summary).detail.startswith("That costs up to 6 ms between one marked step and")
 
 
 def test_what_the_cpu_does_while_the_gpu_works_costs_nothing():

@@ -31,12 +31,12 @@ def diagnose(tmp_path, monkeypatch):
     """Gives the summary, and the text of the line that its first finding names."""
     monkeypatch.chdir(tmp_path)
 
-    def diagnose(source, start=TRAINING, python=None, steps="10"):
+    def diagnose(source, start=TRAINING, python=None, steps="10", passes="baseline,sample"):
         Path("train.py").write_text(text := start + textwrap.dedent(source))
         workload = flags.workload(None, "python train.py", python or workload_python())
         flags.add_steps(workload, steps=steps)
         flags.add_project(workload, None, None, (), (), ())
-        summary = profile(workload, flags.plan("local", None, "baseline,sample"), "out")
+        summary = profile(workload, flags.plan("local", None, passes), "out")
         for cut in ("budget", "budget_by_phase"):
             assert sum(row["ns"] for row in summary[cut]) == summary["steps"]["mean_ns"]
         line = summary["findings"][0]["source"]
@@ -62,16 +62,32 @@ def test_a_slow_loader_is_named_at_its_workers_line(diagnose):
     assert "CPU time" in Path("out/report.html").read_text()
 
 
-def test_steps_that_are_too_quick_for_the_sampler_are_taken_for_longer(diagnose):
+def test_a_loader_that_is_started_again_in_each_step_is_not_given_workers(diagnose):
     summary, line = diagnose("""
+        loader = torch.utils.data.DataLoader(torch.ones(1_000_000, 8), shuffle=True)
         while True:
-            train(torch.ones(8))
-            sum(range(20_000))
+            train(next(iter(loader)))
     """)
 
-    sampled = "SELECT max(start_ns + duration_ns) - min(start_ns) FROM sample.steps"
-    assert column(open_session("out"), sampled)[0] >= 0.3e9
-    assert (summary["steps"]["count"], line) == (10, "sum(range(20_000))")
+    assert line == "train(next(iter(loader)))"
+    assert summary["findings"][0]["advice"].startswith("Make the loader's iterator once")
+
+
+def test_operators_outside_a_module_are_computing_and_other_code_in_c_is_not(diagnose):
+    source = """
+        import zlib
+        w, noise = torch.randn(900, 900), torch.randint(256, (300_000,)).byte().numpy().tobytes()
+        while True:
+            product = w @ w @ w
+            zlib.compress(noise * 3)
+            train(torch.ones(8))
+    """
+
+    summary, line = diagnose(source, passes="baseline,sample,torch")
+
+    computing = [row["source"] for row in summary["budget"] if row["cause"] == "compute"]
+    assert line == "zlib.compress(noise * 3)"
+    assert computing[0]["line"] == summary["findings"][0]["source"]["line"] - 1
 
 
 def test_a_rare_stall_counts_by_its_average_and_evaluation_is_not_taken_for_steps(diagnose):

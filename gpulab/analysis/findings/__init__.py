@@ -35,11 +35,13 @@ def _stored(case: Case, name: str, finding: Finding) -> RankedFinding:
         title=finding.title,
         evidence=finding.evidence,
         advice=finding.advice,
-        most_saved_ns=round(min(finding.most_saved_ns, case.step_ns)),
+        most_saved_ns=round(min(finding.most_saved_ns, case.step_ns + finding.between_steps_ns)),
         source=finding.source,
     )
     if finding.most_saved_bytes:
         stored["most_saved_bytes"] = round(finding.most_saved_bytes)
+    if finding.between_steps_ns >= 1:
+        stored["between_steps_ns"] = round(finding.between_steps_ns)
     if finding.process is not None:
         stored["process"] = finding.process
     return stored

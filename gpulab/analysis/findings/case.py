@@ -47,6 +47,7 @@ class Finding:
     source: Place | None = None
     most_saved_bytes: float = 0
     process: int | None = None  # if it is about one of them
+    between_steps_ns: float = 0  # of the time that it saves
 
 
 class Slice(NamedTuple):

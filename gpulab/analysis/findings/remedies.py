@@ -1,8 +1,9 @@
 """What to do about each kind of stall. The advice follows from what the profile shows of it."""
 
+import itertools
 import re
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from gpulab.analysis import causes
@@ -29,6 +30,7 @@ ADD_WORKERS = (
 )
 LESS_WORK = "Make that line cheaper, or do its work once, beforehand."
 STARTS_WORKERS = r"MultiProcessing.*__init__|_shutdown_workers"
+SHUFFLES = r"utils/data/(sampler|distributed)\.py \S*Sampler\.__iter__"
 CUDNN_ATTENTION = "cudnn.*sdpa"
 RECOMPILES = """
 SELECT detail, stack FROM {0}.events
@@ -55,7 +57,19 @@ def for_input(case: Case, costs: Costs) -> Remedy:
     no_room = f"{LESS_WORK} More workers need more cores: use {larger}."
     own = (charge for charge in costs if not charge.detail.endswith("elsewhere"))
     restarts = {charge.occasion for charge in own if _passes(case, charge, STARTS_WORKERS)}
+    shuffling = {c: ns for c, ns in costs.items() if _passes(case, c, SHUFFLES, frames=1)}
+    if _share(costs, lambda charge: charge in shuffling) > 0.5 and _in_most_steps(case, shuffling):
+        return Remedy(
+            "Make the loader's iterator once, and not with `next(iter(loader))` in the loop.",
+            "The loader shuffles its dataset again in most steps.",
+        )
     if _share(costs, lambda charge: charge.occasion in restarts) > 0.5:
+        if _in_most_steps(case, (charge for charge in costs if charge.occasion in restarts)):
+            return Remedy(
+                "If that line calls `next(iter(loader))`, make the iterator once, and otherwise "
+                "keep the workers with `persistent_workers=True`.",
+                "The loader starts its workers again in most steps.",
+            )
         again = "The loader starts its workers again for each epoch."
         return Remedy("Keep the workers: `DataLoader(persistent_workers=True)`.", again)
     if _share(costs, lambda charge: charge.detail.endswith("elsewhere")) > 0.5:
@@ -107,7 +121,10 @@ def for_blocking(case: Case, costs: Costs) -> Remedy:
     if _share(costs, lambda charge: charge.cause == causes.IO) > 0.5:
         advice = "Do that less often, or in another thread while the step goes on."
         return Remedy(advice, "It waits for a file, a pipe or the network.")
-    return Remedy("Collect the result later, once the next step has been started.")
+    return Remedy(
+        "If that line waits for a result, collect it once the next step has been started. If it "
+        "waits for a lock, let the other thread hold that for less time."
+    )
 
 
 def for_logging(case: Case, costs: Costs) -> Remedy:
@@ -212,9 +229,15 @@ def _cpu_load(case: Case) -> tuple[float, float]:
     return busy, cpus
 
 
-def _passes(case: Case, charge: Charge, pattern: str) -> bool:
-    frames = case.budget.sources.outwards(charge.stack)
-    return any(re.search(pattern, f"{frame['file']} {frame['function']}") for frame in frames)
+def _passes(case: Case, charge: Charge, pattern: str, frames: int | None = None) -> bool:
+    """Say whether a frame of the stack matches, or one of so many innermost `frames`."""
+    looked_at = itertools.islice(case.budget.sources.outwards(charge.stack), frames)
+    return any(re.search(pattern, f"{frame['file']} {frame['function']}") for frame in looked_at)
+
+
+def _in_most_steps(case: Case, charges: Iterable[Charge]) -> bool:
+    steps = len({charge.occasion for charge in charges})
+    return steps > max(1, 0.8 * case.budget.step_count / (len(case.work.lanes) or 1))
 
 
 def _is_in_attention(case: Case, charge: Charge) -> bool:

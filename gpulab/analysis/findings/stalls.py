@@ -22,6 +22,7 @@ FEWEST_WITHOUT_STEPS = 5
 ALIKE_WITHIN = 1.5
 UNRECORDED_SHARE = 0.2
 MOST_OF_IT = 0.8
+A_FEW_SAMPLES_NS = 1e6  # in all steps together, however often the sampler looks
 WRAPPER = re.compile(r"<locals>|wrap|^inner$|^decorate|^\(backward\)$")
 # Under a load, these may be a server's waits for its requests.
 BLOCKED = (causes.SLEEP, causes.IO, causes.WAITING)
@@ -129,7 +130,10 @@ def stalled(stall: Stall, case: Case) -> Finding | None:
     if stall.is_one_function:
         costs = _in_costliest_function(case, costs)
     saved = sum(costs.values())
-    if not case.matters(saved) or (how_often := _how_often(case, costs)) is None:
+    is_chance = (
+        source_of(budget.schema).is_our_tracer and saved * budget.step_count < A_FEW_SAMPLES_NS
+    )
+    if is_chance or not case.matters(saved) or (how_often := _how_often(case, costs)) is None:
         return _unrecorded(case) if causes.CPU in stall.causes else None
     remedy = stall.remedy(case, costs)
     lines = budget.sources.by_line((c.stack, ns) for c, ns in (remedy.blamed or costs).items())
@@ -140,7 +144,7 @@ def stalled(stall: Stall, case: Case) -> Finding | None:
     evidence = f"For {' and '.join(times)}, {stall.doing}{how_often}."
     where = _where(case, costs, source, lines[0][1] / saved) if not remedy.blamed else ""
     evidence = " ".join(filter(None, [evidence, where, remedy.evidence]))
-    return Finding(stall.title, evidence, remedy.advice, saved, source)
+    return Finding(stall.title, evidence, remedy.advice, saved, source, between_steps_ns=paused)
 
 
 for name, each in STALLS.items():

@@ -112,7 +112,7 @@ def test_a_profilers_stall_is_not_blamed_on_the_loader():
     assert savings(summary) == [("profiler-stalls", 4), ("input-starved", 2)]
 
 
-@pytest.mark.parametrize(("between", "found"), [(0, [("input-starved", 4)]), (9 * MS, [])])
+@pytest.mark.parametrize(("between", "found"), [(0, [("input-starved", 9)]), (9 * MS, [])])
 def test_a_pause_between_steps_is_starvation_if_the_gpu_idles_in_it(between, found):
     marks = [("warmup", -2, 1), *(("step", n * 13 * MS, 4 * MS) for n in range(3))]
     kernels = [(n * 13 * MS, 4 * MS) for n in range(3)]
