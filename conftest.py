@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import signal
 import sys
 from collections import Counter
 from pathlib import Path
@@ -46,6 +47,11 @@ FOREIGN_SETTINGS = (
 # Tests must come out the same on a machine that has these.
 HIDDEN_PROGRAMS = {"nvidia-smi", "pulumi", "systemctl", "sudo", "gcloud", "kubectl", "python3"}
 HIDDEN_PROGRAMS |= {"gke-gcloud-auth-plugin", "nsys", "ncu", "dcgmi"}
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and the tests that send it would wait for ever."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
