@@ -92,7 +92,7 @@ def take_turns(
         began_ns, deadline = time.time_ns(), time.monotonic() + seconds
         order = random.Random(0)
         while (done := len(live[0].times)) < rounds or time.monotonic() < deadline:
-            show(f"round {done + 1}" + (f" of {rounds}" if rounds else ""))
+            show(f"round {done + 1}" + ("" if seconds else f" of {rounds}"))
             for process in order.sample(live, len(live)):
                 process.take_turn()
         ended_ns = time.time_ns()
