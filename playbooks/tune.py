@@ -31,6 +31,7 @@ from playbooks.tuning.signs import Signs
 
 FORMAT_VERSION = 1
 OVERTIME = 0.25  # of the budget
+NO_GAIN = Estimate(1, 1, 1)
 FILE, EXACT_FILE = "tuned.py", "tuned_full_precision.py"
 
 
@@ -88,7 +89,7 @@ def _result(search: Search, folder: Path) -> dict[str, Any]:
     rows = [_row(search, name, trial) for name, trial in search.trials.items()]
     lowers_precision = any(row["kept"] and row["lowers_precision"] for row in rows)
     usual_ns = statistics.median(run.mean_step_ns for run in original.runs)
-    final = search.final or FinalRounds(Estimate(1, 1, 1), usual_ns, usual_ns)
+    final = search.final or FinalRounds(NO_GAIN, usual_ns, usual_ns)
     exact, without = (search.exact, final.exact_gain) if lowers_precision else (best, final.gain)
     summary = search.signs.summary
     return {
@@ -109,8 +110,8 @@ def _result(search: Search, folder: Path) -> dict[str, Any]:
 
 
 def _gain(estimate: Estimate | None) -> Row:
-    ratio, low, high = (estimate.ratio, estimate.low, estimate.high) if estimate else (1, 1, 1)
-    return {"gain": 1 / ratio, "interval": [1 / high, 1 / low]}
+    gain, *interval = (estimate or NO_GAIN).speedup
+    return {"gain": gain, "interval": interval}
 
 
 def _row(search: Search, name: str, trial: Trial) -> Row:

@@ -187,7 +187,8 @@ class CpuActivity:
             cause = causes.DATA
         elif not cause:
             cause = self._general_cause(meaning, state, holds_gil)
-            if cause == causes.CPU and line_of(self._sources, stack) in self._computing:
+            may_compute = cause == causes.CPU and self._computing
+            if may_compute and line_of(self._sources, stack) in self._computing:
                 cause = causes.COMPUTE
         logged = LOGGED if holds_gil and self._has_line_log else ""
         return Charge(cause, at, meaning.phase, detail=state or logged)

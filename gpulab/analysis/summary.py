@@ -89,7 +89,7 @@ def summarise(session: Session, hardware: Hardware | None = None) -> Summary:
         "warnings": [
             *trace_warnings(session, steps),
             *unseen_stall(steps, case.budget.unseen_ns),
-            *few_samples(session, steps),
+            *few_samples(session, steps, case.budget.schema),
             *_warnings(session, steps),
         ],
         "findings": findings.find(case),

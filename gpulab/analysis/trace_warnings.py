@@ -78,8 +78,7 @@ def unseen_stall(steps: Steps, stall_ns: float) -> list[str]:
     ]
 
 
-def few_samples(session: Session, steps: Steps) -> list[str]:
-    schema = session.profile if session.work.lanes else session.pass_for("samples")
+def few_samples(session: Session, steps: Steps, schema: str) -> list[str]:
     waits_for_cpu = 1 - (steps["gpu_busy_share"] or 0) > LARGE
     if not (source_of(schema).is_our_tracer and waits_for_cpu and steps["basis"] == "step"):
         return []

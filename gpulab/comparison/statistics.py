@@ -43,6 +43,11 @@ class Estimate:
     high: float
 
     @property
+    def speedup(self) -> tuple[float, float, float]:
+        """How many times as fast it is after, and the low and the high end of that."""
+        return 1 / self.ratio, 1 / self.high, 1 / self.low
+
+    @property
     def verdict(self) -> Verdict:
         if self.low >= 1 / (1 + SAME_WITHIN) and self.high <= 1 + SAME_WITHIN:
             return "same"

@@ -104,10 +104,12 @@ def workload_run(
     marks_steps: bool = True,
     warmup: int | None = None,
     steps: int | None = None,
+    source: str | None = None,
 ) -> Run:
     """Plan a run that warms the workload up, measures it with the pass's probes, and ends it.
 
-    `warmup` and `steps` take the place of the workload's own.
+    `warmup` and `steps` take the place of the workload's own, and `source` of the steps that
+    earlier passes found.
     """
     workload, program, probes = context.manifest.workload, context.program, context.probes
     is_timed = not (most_steps or steps)
@@ -133,7 +135,7 @@ def workload_run(
         "outlasts_loaders": is_timed and warmup != 0,
         "steps": steps,
         "duration_seconds": None if steps else duration,
-        "source": context.step_source,
+        "source": source or context.step_source,
         "best": context.plan.best_steps,
         "probes": probes,
         "marks_steps": marks_steps,

@@ -30,7 +30,7 @@ class FinalRounds:
             return None
         if not looks_faster(self.gain):
             return "In the final rounds, the gain did not hold."
-        shown = format_speedup(1 / self.gain.ratio, 1 / self.gain.high, 1 / self.gain.low)
+        shown = format_speedup(*self.gain.speedup)
         return (
             f"In the final rounds the result ran {shown}, which may be chance. "
             "Try a larger --budget, more --steps or a quieter host."
