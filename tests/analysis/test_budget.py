@@ -4,8 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpulab.analysis import flame
+from gpulab.analysis.measures import measures_of
 from gpulab.report.verdict import verdict
 from tests.support.made_up import summary_of, timeline
+from tests.support.sessions import session_from
 
 US, MS = 10**3, 10**6
 STEPS = [("warmup", -2, 1), *(("step", n * 10 * MS, 10 * MS) for n in range(4))]
@@ -104,6 +107,29 @@ def test_a_wait_between_steps_may_cost_more_than_a_step_and_is_no_share_of_it():
     summary = summary_of(trace=timeline(marks, work, frames=FRAMES, samples=samples(0, 6, 2)))
 
     assert verdict(summary).detail.startswith("That costs up to 6 ms between one marked step and")
+
+
+def test_the_flame_graph_can_be_weighted_by_gpu_time_idle_time_and_cpu_time():
+    session = session_from(trace=idling(samples=samples(0, 6, 2) + samples(6, 9, 4)))
+
+    gpu, idle, cpu = (flame.folded(session, measure) for measure in measures_of(session))
+
+    assert [sum(stacks.values()) / 4 / MS for stacks in (gpu, idle, cpu)] == [4, 6, 9]
+    assert all("score" in (frame.name for frame in stack) for stack, ns in idle.items() if ns)
+
+
+def test_generation_is_divided_into_prefill_and_decode():
+    file = f"{SITE}/transformers/generation/utils.py"
+    frames = [
+        *FRAMES,
+        {"frame": 6, "caller": 1, "file": file, "function": "GenerationMixin.generate", "line": 6},
+        {"frame": 7, "caller": 6, "file": file, "function": "GenerationMixin._prefill", "line": 7},
+    ]
+    sampled = timeline(STEPS, frames=frames, samples=samples(0, 3, 7) + samples(3, 10, 6))
+
+    phases = summary_of(baseline=timeline(STEPS), sample=sampled)["budget_by_phase"]
+
+    assert {row["phase"]: row["ns"] for row in phases} == {"prefill": 3 * MS, "decode": 7 * MS}
 
 
 def test_what_the_cpu_does_while_the_gpu_works_costs_nothing():
