@@ -83,11 +83,14 @@ def test_operators_outside_a_module_are_computing_and_other_code_in_c_is_not(dia
             train(torch.ones(8))
     """
 
-    summary, line = diagnose(source, passes="baseline,sample,torch")
+    summary, _ = diagnose(source, passes="baseline,sample,torch")
 
     computing = [row["source"] for row in summary["budget"] if row["cause"] == "compute"]
-    assert line == "zlib.compress(noise * 3)"
-    assert computing[0]["line"] == summary["findings"][0]["source"]["line"] - 1
+    # On a busy machine, the wait for a core rightly ranks above it.
+    (slow,) = (finding["source"] for finding in summary["findings"] if finding["id"] == "cpu-bound")
+    lines = Path("train.py").read_text().split("\n")
+    assert lines[slow["line"] - 1].strip() == "zlib.compress(noise * 3)"
+    assert computing[0]["line"] == slow["line"] - 1
 
 
 def test_a_rare_stall_counts_by_its_average_and_evaluation_is_not_taken_for_steps(diagnose):
