@@ -6,7 +6,7 @@ import shlex
 import shutil
 import statistics
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,8 +21,9 @@ from gpulab.remote import commands
 from gpulab.units import format_time
 
 RUNS_APART = 3
-# More than the usual ten minutes, since each job is paused while the others are timed.
-BUDGET = "13m"
+# More than the usual ten minutes, since the jobs share the cores, and each is paused while another
+# is timed.
+BUDGET = "16m"
 
 
 @dataclass
@@ -111,12 +112,31 @@ def measure(python: str, folder: Path, show: Show) -> Result:
         show("making data")
         list(pool.map(Job.make_data, jobs))
         show("tuning")
-        outcomes = list(pool.map(_outcome, jobs))
-    inside = sum(outcome.is_inside_interval for outcome in outcomes)
+        outcomes = {job.program.name: pool.submit(_outcome, job) for job in jobs}
+        wait(outcomes.values())
+    return summary({name: _or_failure(outcome) for name, outcome in outcomes.items()}) | {
+        "minutes_of_quiet": round(machine.paused_seconds / 60, 1)
+    }
+
+
+def summary(outcomes: dict[str, Outcome | str]) -> Result:
+    """One program's failure leaves the others' rows, but no figure for them all."""
+    rows = {name: str(outcome) for name, outcome in outcomes.items()}
+    done = [outcome for outcome in outcomes.values() if isinstance(outcome, Outcome)]
+    if len(done) < len(outcomes):
+        return rows
+    inside = sum(outcome.is_inside_interval for outcome in done)
     return {
-        "geometric_mean_gain": f"{statistics.geometric_mean(o.gain for o in outcomes):.2f}x",
-        "inside_the_printed_interval": f"{inside} of {len(outcomes)}",
-    } | {program.name: str(outcome) for program, outcome in zip(programs, outcomes, strict=True)}
+        "geometric_mean_gain": f"{statistics.geometric_mean(o.gain for o in done):.2f}x",
+        "inside_the_printed_interval": f"{inside} of {len(done)}",
+    } | rows
+
+
+def _or_failure(outcome: Future[Outcome]) -> Outcome | str:
+    try:
+        return outcome.result()
+    except GpulabError as error:
+        return f"{error.cause}\n{error.evidence}"
 
 
 def _outcome(job: Job) -> Outcome:
