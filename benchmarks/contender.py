@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import ctypes
+import json
 import os
 import sys
 import time
@@ -9,14 +11,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import flan_t5
 import torch
 from gpulab_hook import sampler
 
 Step = Callable[[], None]
+UNPINNED_TURNS = 3  # after a tracer is loaded, or the threads that it starts would share the core
 
 
 def generation(core: int, on_token: Callable[[], None] | None = None) -> Step:
+    import flan_t5  # which takes seconds
+
     model, tokens = flan_t5.load("large", "random", "cuda")
     if on_token:
         model.lm_head.register_forward_hook(lambda *_: on_token())
@@ -77,14 +81,31 @@ class Turn:
     def __init__(self, options: argparse.Namespace) -> None:
         self._requests, self._answers = options.requests.open(), options.answers.open("w")
         self.is_warm, self._began = False, 0
+        self.marks_steps = "GPULAB_BENCH_LOADS_LATER" not in os.environ
+        self._cores, self._core, self._pins_in = os.sched_getaffinity(0), options.core, 0
 
     def hand_over(self, time_ns: int | None = None) -> None:
         """End this turn, and wait for the next."""
         if self.is_warm:
             print(time_ns or time.perf_counter_ns() - self._began, file=self._answers, flush=True)
-            if self._requests.readline() != "go\n":
+            while (request := self._requests.readline()).startswith("load "):
+                self._load(json.loads(request.removeprefix("load ")))
+            if request != "go\n":
                 sys.exit()
+            if self._pins_in == 0:
+                os.sched_setaffinity(0, {self._core})
+            self._pins_in -= 1
             self._began = time.perf_counter_ns()
+
+    def _load(self, variables: dict[str, str]) -> None:
+        """Do as the driver does when CUDA starts. NVTX reads its variable at the first mark."""
+        os.environ.update(variables)
+        os.sched_setaffinity(0, self._cores)
+        self._pins_in, self.marks_steps = UNPINNED_TURNS, True
+        if library := variables.get("CUDA_INJECTION64_PATH"):
+            ctypes.CDLL(library).InitializeInjection()
+        sampler.SETTINGS = json.loads(variables.get("GPULAB_SAMPLER", "{}"))
+        sampler.start(sampler.STEPPING_INTERVAL_US)
 
 
 def main() -> None:
@@ -109,14 +130,14 @@ def main() -> None:
         with profiler(options.torch_profiler):
             began = time.perf_counter_ns()
             for _ in range(options.steps):
-                with torch.cuda.nvtx.range("step"):
+                with (
+                    torch.cuda.nvtx.range("step") if turn.marks_steps else contextlib.nullcontext()
+                ):
                     step()
             return time.perf_counter_ns() - began
 
     step()
-    sampler.start(sampler.STEPPING_INTERVAL_US)  # if GPULAB_SAMPLER asks for it
     time_ns = take_steps()
-    os.sched_setaffinity(0, {options.core})
     turn.is_warm = True
     turn.hand_over(time_ns)
     while True:

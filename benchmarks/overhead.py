@@ -6,15 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.analysis import Result
-from benchmarks.tracing import HERE, IN_A_SET, Bench, compile_program, intervals
+from benchmarks.tracing import HERE, Bench, compile_program, intervals, several
 from benchmarks.turns import Contender, ratio
 from gpulab import Session
 from gpulab.errors import GpulabError
 
-STORM_LAUNCHES = 100_000
+STORM_LAUNCHES, STORM_PROCESSES = 20_000, 8
 TRAINING_STEPS = 10
 CLOSE_RIVALS = 2  # processes each for gpulab, the floor and nsys
-TOKENS, OVER_FLOOR_WIDTH = 120, 0.03
 NSYS_OPTIONS = ["-t", "cuda,nvtx", "-s", "none", "--cpuctxsw=none"]
 
 
@@ -32,11 +31,12 @@ def over_floor(bench: Bench) -> Result:
     plain = bench.pytorch("tokens", 1)
     contenders = {
         "floor": bench.floor(plain),
+        "gpulab, without stacks": bench.traced(plain, GPULAB_STACKS="none"),
         "gpulab": bench.traced(plain),
         "gpulab, sampling": bench.sampled(plain),
     }
-    sets = bench.run_until_narrow(contenders, OVER_FLOOR_WIDTH, rounds=TOKENS)
-    return {"intervals": intervals(sets, "floor"), "sets_of_processes": len(sets)}
+    with bench.untraced_at_first(plain, {"untraced": plain} | several(contenders)) as group:
+        return {"intervals": intervals(bench.cost_of_loading(group), "floor")}
 
 
 def training(bench: Bench) -> Result:
@@ -47,8 +47,8 @@ def storm(bench: Bench) -> Result:
     program = bench.folder / "storm"
     compile_program(["nvcc", "-O2", "-arch=native", HERE / "storm.cu", "-o", program])
     plain = Contender([str(program), str(STORM_LAUNCHES)])
-    result = _against_peers(bench, plain, is_pytorch=False, processes=IN_A_SET)
-    launched = STORM_LAUNCHES * (bench.rounds + 1) * IN_A_SET
+    result = _against_peers(bench, plain, is_pytorch=False, processes=STORM_PROCESSES)
+    launched = STORM_LAUNCHES * (bench.rounds + 1) * STORM_PROCESSES
     return result | {"launched": launched, "lost": launched - _kernels(bench.read_trace())}
 
 
@@ -66,7 +66,7 @@ def _against_peers(
         argv = [*plain.argv, "--torch-profiler", mode]
         contenders[f"torch.profiler, {mode}"] = Contender(argv, plain.env)
     turns = bench.run(contenders)
-    over_nsys = {"gpulab over nsys": ratio([turns.totals], "gpulab", "nsys")}
+    over_nsys = {"gpulab over nsys": ratio(turns.means, "gpulab", "nsys")}
     return _ratios(turns.times) | {"intervals": over_nsys}
 
 

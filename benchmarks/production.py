@@ -1,92 +1,133 @@
 """What the tracer costs when it is left in a program: asleep, in short windows, and over time."""
 
-import statistics
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from benchmarks.analysis import Result
-from benchmarks.tracing import IN_A_SET, Bench, intervals
-from benchmarks.turns import Contender, ratio, take_turns
-from gpulab import Session
+from benchmarks.tracing import PROCESSES, SETTLING, Bench, intervals, several
+from benchmarks.turns import Contender, Figures, Group, Turns, ratio, running
+from gpulab.comparison.statistics import student
 from gpulab.errors import GpulabError
 
-# The contender's workload, and the steps in a turn of some tens of milliseconds.
-WORKLOADS = {"FLAN-T5": ("tokens", 1), "training": ("training", 4), "graph server": ("serving", 40)}
-DUTY_CYCLE = {"GPULAB_DURATION": "200ms", "GPULAB_EVERY": "10s"}
-ASLEEP_WIDTH, CONTINUOUS_WIDTH = 0.005, 0.02
-ASLEEP_SECONDS, CONTINUOUS_SECONDS = 15, 40  # of one set of processes
-MINUTES = 6
-# A process idles between its turns, so a window counts only as far as it made calls in it.
-TIME_IN_WINDOWS = """
-SELECT coalesce(sum(next_ns - start_ns), 0) AS ns FROM (
-    SELECT *, lead(start_ns) OVER (PARTITION BY process ORDER BY start_ns) AS next_ns
-    FROM calls WHERE start_ns BETWEEN ? AND ?
-) WHERE next_ns - start_ns - duration_ns < 5e6
-"""
+# The contender's workload, and the steps in a turn of 10 to 30 ms.
+WORKLOADS = {"FLAN-T5": ("tokens", 1), "training": ("training", 1), "graph server": ("serving", 15)}
+LONG_RUNNING = ("training", "graph server")
+WINDOW, PERIOD_SECONDS = "200ms", 10
+DETACHING: dict[str, dict[str, str]] = {"continuous": {}}
+ATTACHED = {"continuous, attached": {"GPULAB_DETACH": "never"}}
+# Windows are timed in a shorter period, in the later part of which the tracer is at rest again.
+SHORT_PERIOD_SECONDS, SHORT_PERIODS, AT_REST = 1.5, 5, (0.55, 0.95)
+FIRST, AGEING, LAST = 60, 240, 30  # seconds
 
 
-def asleep(bench: Bench, plain: Contender, seconds: float = ASLEEP_SECONDS) -> Result:
-    """Time a program that has the tracer loaded, as `launch` loads it, and is never captured."""
-    contenders = {"untraced": plain, "gpulab": bench.traced(plain, GPULAB_CAPTURE="request")}
-    sets = bench.run_until_narrow(contenders, ASLEEP_WIDTH, seconds=seconds)
-    _trace_of(bench, len(sets) * IN_A_SET)
-    return {"intervals": intervals(sets, "untraced"), "sets_of_processes": len(sets)}
+def asleep(bench: Bench, plain: Contender) -> Result:
+    """Time a program that has the tracer loaded, as `launch` sets it up, and is never captured."""
+    contenders = {"untraced": plain, "asleep": bench.traced(plain, GPULAB_CAPTURE="request")}
+    with bench.untraced_at_first(plain, several(contenders)) as group:
+        costs = bench.cost_of_loading(group)
+    _check_that_it_worked(bench, "processes WHERE cupti IS NOT NULL", PROCESSES)
+    return {"intervals": intervals(costs, "untraced")}
 
 
 def continuous(
-    bench: Bench, plain: Contender, seconds: float = CONTINUOUS_SECONDS, **settings: str
+    bench: Bench, plain: Contender, modes: Mapping[str, Mapping[str, str]] = DETACHING
 ) -> Result:
-    """Compare total times, since a median would pass over the turns that met a window."""
-    contenders = {"untraced": plain, "gpulab": bench.traced(plain, **DUTY_CYCLE | settings)}
-    sets = bench.run_until_narrow(contenders, CONTINUOUS_WIDTH, seconds=seconds)
-    session = _trace_of(bench, len(sets) * IN_A_SET)
-    traced_ns = sum(session.query(TIME_IN_WINDOWS, s.began_ns, s.ended_ns)[0]["ns"] for s in sets)
-    total_ns = sum(sum(turns.totals["gpulab"]) for turns in sets)
+    """Add the cost of a window to that between windows.
+
+    Turns cannot show both at once: a process that mostly waits meets too many windows for its work.
+    """
+    one_window = {"GPULAB_DURATION": f"{0.75 * SETTLING * bench.round_seconds:f}s"}
+    many = {"GPULAB_DURATION": WINDOW, "GPULAB_EVERY": f"{SHORT_PERIOD_SECONDS}s"}
+    resting = {name: bench.traced(plain, **one_window, **mode) for name, mode in modes.items()}
+    resting = several({"untraced": plain} | resting)
+    busy = {f"{name}: windows": bench.traced(plain, **many, **mode) for name, mode in modes.items()}
+    with bench.untraced_at_first(plain, resting | busy) as group:
+        between = intervals(bench.cost_of_loading(group, resting), "untraced")
+        lost = {name: _seconds_lost(group, f"{name}: windows") for name in modes}
+    _check_that_it_worked(bench, "kernels", (PROCESSES + 1) * len(modes))
     return {
-        "intervals": intervals(sets, "untraced"),
-        "sets_of_processes": len(sets),
-        "share_of_time_traced": round(traced_ns / total_ns, 3),
+        name: {
+            "intervals": {"between windows": between[name], "in all": in_all(between[name], each)},
+            "ms_lost_to_a_window": round(1000 * float(np.mean(each))),
+        }
+        for name, each in lost.items()
     }
 
 
-def endurance(bench: Bench, plain: Contender, seconds: float = 60 * MINUTES) -> Result:
-    """Set each process's last minute beside its first, in time and in memory."""
-    capped = partial(bench.traced, plain, GPULAB_MAX_DISK="20MB")
-    traced = {"continuous": capped(**DUTY_CYCLE), "full trace": capped()}
-    # Few, so that each does much of the work. A process's own speed cancels out here.
-    several = {n: replace(c, processes=2) for n, c in {"untraced": plain, **traced}.items()}
-    turns = take_turns(several, bench.folder, bench.show, MINUTES, seconds)
-    _trace_of(bench, 1)  # the cap may have taken the others' files
-    minute = len(turns.times["untraced"]) // MINUTES
-    slowing = {
-        name: [sum(times[-minute:]) / sum(times[:minute]) for times in processes]
-        for name, processes in turns.by_process.items()
-    }
-    growth = {
-        name: statistics.fmean(max(sizes[-minute:]) - max(sizes[:minute]) for sizes in processes)
-        for name, processes in turns.resident_bytes.items()
-    }
-    return {
-        "intervals": {name: ratio([slowing], name, "untraced") for name in traced},
-        "growth_in_mb": {name: round(size / 1e6, 1) for name, size in growth.items()},
-    }
+def _seconds_lost(group: Group, name: str) -> list[float]:
+    turns = group.take_turns(seconds=(SHORT_PERIODS + 1) * SHORT_PERIOD_SECONDS, only=[name])
+    return lost_in_each_period(turns.times[name], [end - group.loaded_at for end in turns.ended])
 
 
-def _trace_of(bench: Bench, processes: int) -> Session:
-    """A tracer that the driver did not load would seem to cost nothing."""
-    session = bench.read_trace()
-    if session.query("SELECT count(cupti) AS loaded FROM processes")[0]["loaded"] < processes:
-        raise GpulabError("The driver did not load the tracer.", "Run `gpulab doctor`.")
-    return session
+def lost_in_each_period(times: list[int], ends: list[float]) -> list[float]:
+    """Set the turns of each whole period beside those of its part at rest, in seconds."""
+    took = np.array(times)
+    periods, phases = np.divmod(np.array(ends) / SHORT_PERIOD_SECONDS, 1)
+    at_rest = (AT_REST[0] < phases) & (phases < AT_REST[1])
+    whole = (periods == number for number in np.unique(periods)[1:-1])
+    return [SHORT_PERIOD_SECONDS * (1 - took[p & at_rest].mean() / took[p].mean()) for p in whole]
+
+
+def in_all(between: list[float], lost_seconds: list[float]) -> list[float]:
+    shares = np.array(lost_seconds) / PERIOD_SECONDS
+    of_windows = student(len(shares) - 1) * shares.std(ddof=1) / math.sqrt(len(shares))
+    margin = math.hypot(between[2] - between[1], of_windows)
+    return [round(between[1] / (1 - shares.mean()) + end, 4) for end in (-margin, 0, margin)]
+
+
+def endurance(bench: Bench, plains: Mapping[str, Contender] | None = None) -> Result:
+    """Set each process beside its own first minute, after five, in time and in memory."""
+    plains = plains or {name: bench.pytorch(*WORKLOADS[name]) for name in LONG_RUNNING}
+    duty_cycle = {"GPULAB_DURATION": WINDOW, "GPULAB_EVERY": f"{PERIOD_SECONDS}s"}
+    modes = {"continuous": duty_cycle, "full trace": {}}
+    traced = {
+        f"{name}, {mode}": bench.traced(plain, GPULAB_MAX_DISK="20MB", **settings)
+        for name, plain in plains.items()
+        for mode, settings in modes.items()
+    }
+    # One process of each does much of the work. The untraced ones show the spread.
+    with running(several(dict(plains)) | traced, bench.folder, bench.show) as group:
+        first = group.take_turns(seconds=FIRST)
+        ageing = group.take_turns(seconds=AGEING, only=traced)
+        last = group.take_turns(seconds=LAST)
+    _check_that_it_worked(bench, "kernels", 1)  # the cap may have taken the others' files
+    slowing = last.since(first)
+
+    def of_workload(name: str) -> Result:
+        own: Figures = {"untraced": slowing[name]} | {m: slowing[f"{name}, {m}"] for m in modes}
+        growth = {mode: _growth_in_mb(first, last, f"{name}, {mode}") for mode in modes}
+        return {
+            "intervals": {mode: ratio(own, mode, "untraced") for mode in modes},
+            "growth_in_mb": {"untraced": _growth_in_mb(first, last, name)} | growth,
+        }
+
+    turns = sum(len(each.ended) for each in (first, ageing, last))
+    return {name: of_workload(name) for name in plains} | {"turns_of_each": turns}
+
+
+def _growth_in_mb(first: Turns, last: Turns, name: str) -> float:
+    before, after = (np.max(turns.resident_bytes[name], axis=1) for turns in (first, last))
+    return round(float(np.mean(after - before)) / 1e6, 1)
+
+
+def _check_that_it_worked(bench: Bench, rows: str, processes: int) -> None:
+    """A tracer that was not loaded, or met no work, would seem to cost nothing."""
+    found = bench.read_trace().query(f"SELECT DISTINCT process FROM {rows}")
+    if len(found) < processes:
+        problem = f"The tracer worked in {len(found)} of {processes} processes."
+        raise GpulabError(problem, "Run `gpulab doctor`.")
 
 
 def _on(
-    measure: Callable[[Bench, Contender], Result], *workloads: str
+    measures: Mapping[str, Callable[[Bench, Contender], Result]],
 ) -> Callable[[Bench], Result]:
     def measure_each(bench: Bench) -> Result:
         results = {}
-        for name in workloads:
+        for name, measure in measures.items():
             (folder := bench.folder / name).mkdir()
             results[name] = measure(replace(bench, folder=folder), bench.pytorch(*WORKLOADS[name]))
         return results
@@ -94,9 +135,11 @@ def _on(
     return measure_each
 
 
-BENCHMARKS = {
-    "asleep": _on(asleep, "training", "graph server"),
-    "continuous": _on(continuous, *WORKLOADS),
-    "continuous-attached": _on(partial(continuous, GPULAB_DETACH="never"), "FLAN-T5"),
-    "endurance": _on(endurance, "training", "graph server"),
+# Only FLAN-T5 has one thread and no graph, and so lets the tracer detach.
+EITHER_WAY = {"FLAN-T5": partial(continuous, modes=DETACHING | ATTACHED)}
+BENCHMARKS: dict[str, Callable[[Bench], Result]] = {
+    "asleep": _on(dict.fromkeys(LONG_RUNNING, asleep)),
+    "continuous": _on({**dict.fromkeys(LONG_RUNNING, continuous), **EITHER_WAY}),
+    "continuous-attached": _on({"FLAN-T5": partial(continuous, modes=ATTACHED)}),
+    "endurance": endurance,
 }

@@ -2,12 +2,13 @@
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.turns import Contender, Turns, ratio, take_turns
+from benchmarks.turns import Contender, Figures, Group, Turns, ratio, running
 from gpulab import Session, open_session
 from gpulab.errors import GpulabError
 from gpulab.project import project_root
@@ -18,7 +19,8 @@ from gpulab.session.manifest import Manifest, Workload
 from gpulab.session.tables import TableWriter
 
 HERE = project_root() / "benchmarks"
-IN_A_SET = 4  # processes for each contender, where the claim is a few percent
+PROCESSES = 4  # for each contender, where the claim is a few percent
+SETTLING, SETTLING_ROUNDS = 2, 5  # after a tracer is loaded: in `round_seconds`, and then in turns
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Bench:
     rounds: int
     folder: Path
     show: Callable[[str], None]
+    round_seconds: float = 2  # where turns are too short to be counted
 
     def pytorch(self, workload: str, steps: int) -> Contender:
         argv = [self.python, "-m", "benchmarks.contender", workload, str(steps)]
@@ -51,24 +54,25 @@ class Bench:
         return self.traced(plain, GPULAB_TRACE_DIR=folder, GPULAB_SAMPLER=sampler)
 
     def run(self, contenders: dict[str, Contender]) -> Turns:
-        return take_turns(contenders, self.folder, self.show, self.rounds)
+        with running(contenders, self.folder, self.show) as group:
+            return group.take_turns(self.rounds)
 
-    def run_until_narrow(
-        self, contenders: dict[str, Contender], width: float, **length: Any
-    ) -> list[Turns]:
-        """Run new sets of processes, until each ratio to the first contender is known so closely.
+    def untraced_at_first(
+        self, plain: Contender, contenders: dict[str, Contender]
+    ) -> AbstractContextManager[Group]:
+        """Start each contender as the plain one. It gets its own variables when it is loaded."""
+        env = {**plain.env, "GPULAB_BENCH_LOADS_LATER": "1"}
+        waiting = {n: replace(each, env=env, later=each.env) for n, each in contenders.items()}
+        return running(waiting, self.folder, self.show)
 
-        More turns would not do, since each process keeps a speed of its own. `rounds` is the most
-        sets, and `length` says how long each takes turns.
-        """
-        several = {name: replace(each, processes=IN_A_SET) for name, each in contenders.items()}
-        sets: list[Turns] = []
-        while len(sets) < self.rounds:
-            sets.append(take_turns(several, self.folder, self.show, **length))
-            found = intervals(sets, next(iter(contenders))).values()
-            if all(high - low < width for low, _, high in found):
-                break
-        return sets
+    def cost_of_loading(self, group: Group, names: Collection[str] = ()) -> Figures:
+        """Time each process before and after it loads its tracer, and so as its own control."""
+        seconds = self.rounds * self.round_seconds
+        before = group.take_turns(seconds=seconds, only=names)
+        group.load()
+        group.take_turns(seconds=SETTLING * self.round_seconds)
+        group.take_turns(SETTLING_ROUNDS)
+        return group.take_turns(seconds=seconds, only=names).since(before)
 
     def read_trace(self) -> Session:
         folder = self.folder / "session"
@@ -78,9 +82,12 @@ class Bench:
         return open_session(folder)
 
 
-def intervals(sets: list[Turns], reference: str) -> dict[str, list[float]]:
-    totals = [turns.totals for turns in sets]
-    return {name: ratio(totals, name, reference) for name in totals[0] if name != reference}
+def several(contenders: dict[str, Contender]) -> dict[str, Contender]:
+    return {name: replace(each, processes=PROCESSES) for name, each in contenders.items()}
+
+
+def intervals(figures: Figures, reference: str) -> dict[str, list[float]]:
+    return {name: ratio(figures, name, reference) for name in figures if name != reference}
 
 
 def compile_program(argv: list[Any]) -> None:

@@ -4,10 +4,13 @@ Processes that run one after another differ by 10% with no tracer at all. Here t
 alive, launch from the same core, and run in shuffled order, so that drift hits them alike.
 
 A contender is given a core and two named pipes. It answers once when it is warm, then answers
-each "go" with the nanoseconds that its turn took, and exits on any other line.
+each "go" with the nanoseconds that its turn took, and exits on "stop". If it has
+GPULAB_BENCH_LOADS_LATER, it also understands "load" with variables in JSON. It then takes those on,
+loads the tracer that they name, and begins to mark its steps.
 """
 
 import contextlib
+import json
 import math
 import os
 import random
@@ -16,7 +19,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,14 +38,14 @@ class Contender:
     env: Mapping[str, str] = field(default_factory=dict)
     # Even so, identical processes differ by a percent or two. Several are averaged.
     processes: int = 1
+    later: Mapping[str, str] = field(default_factory=dict)  # the variables that "load" gives it
 
 
 @dataclass(frozen=True)
 class Turns:
     by_process: dict[str, list[list[int]]]  # for each contender's processes, each round's time
     resident_bytes: dict[str, list[list[int]]]  # and their memory after it
-    began_ns: int  # when warming up was over
-    ended_ns: int
+    ended: list[float]  # each round, by time.monotonic()
 
     @property
     def times(self) -> dict[str, list[int]]:
@@ -51,64 +54,84 @@ class Turns:
         return {name: [sum(one) // len(one) for one in each] for name, each in rounds.items()}
 
     @property
-    def totals(self) -> Figures:
-        return {name: list(map(sum, each)) for name, each in self.by_process.items()}
+    def means(self) -> Figures:
+        return {name: np.mean(each, axis=1).tolist() for name, each in self.by_process.items()}
+
+    def since(self, earlier: "Turns") -> Figures:
+        """Return how much each process has slowed down. Its own speed cancels out in that."""
+        return {n: np.divide(each, earlier.means[n]).tolist() for n, each in self.means.items()}
 
 
-def ratio(sets: Sequence[Figures], name: str, reference: str) -> list[float]:
+def ratio(figures: Figures, name: str, reference: str) -> list[float]:
     """Return a contender's ratio to another, between the ends of its 95% interval.
 
-    Each process gives one figure, since it keeps its own speed in all rounds. It is compared only
-    with those of its own set, which ran beside it. The spread is that between the processes of a
-    contender in a set, pooled over all of those.
+    Each process gives one figure, since its turns are not independent. The spread is that between
+    the processes of a contender, pooled over all contenders.
     """
-    logs = [{contender: np.log(each) for contender, each in one.items()} for one in sets]
-    groups = [group for one in logs for group in one.values()]
-    freedom = sum(len(group) - 1 for group in groups)
-    variance = sum(group.var() * len(group) for group in groups) / freedom
-    weight = sum(1 / len(one[contender]) for one in logs for contender in (name, reference))
-    margin = student(freedom) * math.sqrt(variance * weight) / len(logs)
-    change = np.mean([one[name].mean() - one[reference].mean() for one in logs])
+    logs = {contender: np.log(each) for contender, each in figures.items()}
+    freedom = sum(len(group) - 1 for group in logs.values())
+    variance = sum(group.var() * len(group) for group in logs.values()) / freedom
+    weight = 1 / len(logs[name]) + 1 / len(logs[reference])
+    margin = student(freedom) * math.sqrt(variance * weight)
+    change = logs[name].mean() - logs[reference].mean()
     return [round(math.exp(change + offset), 4) for offset in (-margin, 0, margin)]
 
 
-def take_turns(
-    contenders: Mapping[str, Contender],
-    folder: Path,
-    show: Callable[[str], None],
-    rounds: int = 0,
-    seconds: float = 0,
-) -> Turns:
-    """Run a new set of processes, for at least so many rounds and so many seconds."""
+@contextlib.contextmanager
+def running(
+    contenders: Mapping[str, Contender], folder: Path, show: Callable[[str], None]
+) -> Iterator["Group"]:
     names = [name for name, contender in contenders.items() for _ in range(contender.processes)]
-    with contextlib.ExitStack() as running:
+    with contextlib.ExitStack() as closing:
         live = []
         for name in names:
             live.append(_Process(name, contenders[name], Path(tempfile.mkdtemp(dir=folder))))
-            running.callback(live[-1].close)
+            closing.callback(live[-1].close)
         show("warming up")
         for process in live:
             process.answer()
-        began_ns, deadline = time.time_ns(), time.monotonic() + seconds
-        order = random.Random(0)
-        while (done := len(live[0].times)) < rounds or time.monotonic() < deadline:
-            show(f"round {done + 1}" + ("" if seconds else f" of {rounds}"))
-            for process in order.sample(live, len(live)):
-                process.take_turn()
-        ended_ns = time.time_ns()
+        yield Group(live, show)
         for process in live:
             process.check_tracer()
             process.send("stop")
-    of = {name: [each for each in live if each.name == name] for name in contenders}
-    times = {name: [each.times for each in processes] for name, processes in of.items()}
-    resident = {name: [each.resident_bytes for each in processes] for name, processes in of.items()}
-    return Turns(times, resident, began_ns, ended_ns)
+
+
+class Group:
+    """The contenders' processes, once they are warm."""
+
+    def __init__(self, live: list["_Process"], show: Callable[[str], None]) -> None:
+        self._live, self._show, self._order = live, show, random.Random(0)
+        self.loaded_at = math.nan
+
+    def take_turns(self, rounds: int = 1, seconds: float = 0, only: Collection[str] = ()) -> Turns:
+        """Take turns for at least so many rounds and so many seconds."""
+        live = [process for process in self._live if process.name in (only or [process.name])]
+        times = {process: list[int]() for process in live}
+        sizes = {process: list[int]() for process in live}
+        ended, deadline = list[float](), time.monotonic() + seconds
+        while len(ended) < rounds or time.monotonic() < deadline:
+            self._show(f"round {len(ended) + 1}" + ("" if seconds else f" of {rounds}"))
+            for process in self._order.sample(live, len(live)):
+                process.send("go")
+                times[process].append(process.answer())
+                sizes[process].append(process.resident_bytes())
+            ended.append(time.monotonic())
+        return Turns(_by_contender(times), _by_contender(sizes), ended)
+
+    def load(self) -> None:
+        self.loaded_at = time.monotonic()
+        for process in self._live:
+            process.send(f"load {json.dumps(process.later)}")
+
+
+def _by_contender(figures: dict["_Process", list[int]]) -> dict[str, list[list[int]]]:
+    names = dict.fromkeys(process.name for process in figures)
+    return {name: [each for of, each in figures.items() if of.name == name] for name in names}
 
 
 class _Process:
     def __init__(self, name: str, contender: Contender, folder: Path) -> None:
-        self.name, self.times = name, list[int]()
-        self.resident_bytes = list[int]()
+        self.name, self.later = name, dict(contender.later)
         pipes = [folder / "requests", folder / "answers"]
         for pipe in pipes:
             os.mkfifo(pipe)
@@ -139,11 +162,9 @@ class _Process:
                 )
         return int(self._answers.readline())
 
-    def take_turn(self) -> None:
-        self.send("go")
-        self.times.append(self.answer())
+    def resident_bytes(self) -> int:
         pages = int(Path(f"/proc/{self._process.pid}/statm").read_text().split()[1])
-        self.resident_bytes.append(pages * os.sysconf("SC_PAGE_SIZE"))
+        return pages * os.sysconf("SC_PAGE_SIZE")
 
     def check_tracer(self) -> None:
         """A tracer that gave up lets the program run on, and would seem to cost nothing."""

@@ -1,6 +1,7 @@
 """The product on a real GPU. CONTRIBUTING.md says how to run this.
 
 It needs nvcc, and an interpreter with torch, transformers, JAX and CuPy: GPULAB_TEST_PYTHON.
+GPULAB_TEST_CUPTIS may list the libraries of more versions of CUPTI.
 """
 
 import gzip
@@ -17,6 +18,7 @@ from tests.support.sessions import column, count, invoke, read, result_of, stack
 
 PYTHON = os.environ.get("GPULAB_TEST_PYTHON", "python3")
 PROGRAMS = Path(__file__).parent / "programs"
+OTHER_CUPTIS = os.environ.get("GPULAB_TEST_CUPTIS", "").split()
 DUTY_CYCLE = {"GPULAB_DURATION": "100ms", "GPULAB_EVERY": "400ms"}
 
 
@@ -191,9 +193,10 @@ def test_a_duty_cycle_lets_go_of_cupti_in_a_program_with_one_thread(trace, plain
     assert attachments(trace(plain, "threads", "1", **DUTY_CYCLE)) > 10
 
 
-@pytest.mark.parametrize("first", [{}, {"GPULAB_DELAY": "2s"}], ids=["at once", "attached later"])
-def test_a_duty_cycle_under_eight_launching_threads(trace, plain, first):
-    session = trace(plain, "threads", "8", **DUTY_CYCLE, **first)
+@pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])
+@pytest.mark.parametrize("delay", ["", "2s"])
+def test_a_duty_cycle_under_eight_launching_threads(trace, plain, delay, cupti):
+    session = trace(plain, "threads", "8", **DUTY_CYCLE, GPULAB_DELAY=delay, GPULAB_CUPTI=cupti)
 
     assert attachments(session) == 1
     assert count(session, "kernels") == count(session, "calls WHERE kind = 'launch'")

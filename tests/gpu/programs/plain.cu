@@ -50,8 +50,10 @@ void threads(int count) {
     workers.emplace_back([&] {
       cudaStream_t stream;
       cudaStreamCreate(&stream);
+      const cudaLaunchConfig_t config{1, 1, 0, stream};
       while (std::chrono::steady_clock::now() < until) {
-        launch_several(20, stream);
+        launch_several(10, stream);
+        for (int i = 0; i < 10; ++i) cudaLaunchKernelEx(&config, spin, 0);  // as cuBLAS launches
         if (cudaStreamSynchronize(stream) || cudaGetLastError()) abort();
       }
     });
