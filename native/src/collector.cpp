@@ -23,13 +23,11 @@ constexpr CUpti_ActivityKind kPeerCopies = CUPTI_ACTIVITY_KIND_MEMCPY2;
 constexpr const char* kSignsOfAGraph[] = {"cuGraphCreate*", "cuGraphInstantiate*", "cuGraphLaunch*",
                                           "cuStreamBeginCapture*"};
 
-constexpr const char* kKernelLaunches = "cuLaunchKernel*";
-
 // Runtime calls end in these driver calls and share their correlation IDs. Hooking nothing else
 // is what keeps tracing cheap: PyTorch makes a dozen other calls for each launch. Matching by name
 // also finds the variants that a CUPTI newer than our headers has.
 constexpr std::pair<const char*, SiteKind> kHooks[] = {
-    {kKernelLaunches, SiteKind::kLaunch},
+    {"cuLaunchKernel*", SiteKind::kLaunch},
     {"cuLaunchCooperativeKernel*", SiteKind::kLaunch},
     {"cuGraphLaunch*", SiteKind::kLaunch},
     {"cuMemcpy*", SiteKind::kCopy},
@@ -128,7 +126,6 @@ void Collector::trace() {
   change_state([&] {
     detach_wanted_ = false;
     if (state_ == State::kDetached) subscribe();
-    if (state_ == State::kListening && !hooks_launches_) hook();
     if (state_ == State::kListening) enable_activity();
   });
 }
@@ -136,7 +133,7 @@ void Collector::trace() {
 bool Collector::collect() {
   const auto held = hold();
   if (state_ == State::kStopped) activity_.read_returned();
-  if (state_ == State::kListening) rest();
+  if (state_ == State::kListening) detach_wanted_ = has_seen_a_call_.load();
   if (state_ != State::kTracing) return false;
   // A call that began in the window may get its buffer after the window has closed.
   const auto finished = window_.finished();
@@ -148,21 +145,10 @@ bool Collector::collect() {
   if (!finished || finished != window_.finished() || !activity_.drained()) return true;
   if (!can_disable()) return false;
   disable_activity();
-  rest();
-  return false;
-}
-
-// Once used, CUPTI slows every CUDA call until it is finalised. Only the calls that the program has
-// made since it was attached say whether that is safe. If it is not, the launches are unhooked.
-void Collector::rest() {
+  // Once used, CUPTI slows every CUDA call until it is finalised. Only the calls that the program
+  // has made since it was attached say whether that is safe.
   detach_wanted_ = has_seen_a_call_.load();
-  if (capture_ != Capture::kTimed || may_detach_ || !std::exchange(hooks_launches_, false)) return;
-  // The other hooks stay on. If one goes while a thread is in its call, CUPTI misses the call's
-  // end, and gives all of that thread's later calls one ID. Launches it follows in any case.
-  for (uint32_t id = 0; id < apis_.size(); ++id) {
-    if (fnmatch(kKernelLaunches, apis_[id].name.c_str(), 0) == 0)
-      cupti_.cuptiEnableCallback(0, subscriber_, CUPTI_CB_DOMAIN_DRIVER_API, id);
-  }
+  return false;
 }
 
 void Collector::finish() {
@@ -206,19 +192,6 @@ void Collector::find_apis() {
   }
 }
 
-void Collector::hook() {
-  hooked_since_ns_ = kNever;
-  for (uint32_t id = 0; id < apis_.size(); ++id) {
-    if (!apis_[id].hooked && apis_[id].control == Control::kNone) continue;
-    const auto result = cupti_.cuptiEnableCallback(1, subscriber_, CUPTI_CB_DOMAIN_DRIVER_API, id);
-    // A CUPTI that is newer than the driver names calls that it cannot hook.
-    if (result != CUPTI_ERROR_INVALID_PARAMETER || id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel)
-      cupti_.check(result, "cuptiEnableCallback");
-  }
-  hooked_since_ns_ = now_ns();
-  hooks_launches_ = true;
-}
-
 // Subscribing comes first: it is the call that fails if another profiler is in the process.
 void Collector::subscribe() {
   cupti_.check(cupti_.cuptiSubscribe(&subscriber_, callback, nullptr), "cuptiSubscribe");
@@ -229,7 +202,17 @@ void Collector::subscribe() {
   } else {
     correlations_.start_over();
   }
-  hook();
+  // The hooks stay on between windows. Switching them off and on under busy threads made CUPTI 13.0
+  // give all of a thread's later calls the same correlation ID.
+  hooked_since_ns_ = kNever;
+  for (uint32_t id = 0; id < apis_.size(); ++id) {
+    if (!apis_[id].hooked && apis_[id].control == Control::kNone) continue;
+    const auto result = cupti_.cuptiEnableCallback(1, subscriber_, CUPTI_CB_DOMAIN_DRIVER_API, id);
+    // A CUPTI that is newer than the driver names calls that it cannot hook.
+    if (result != CUPTI_ERROR_INVALID_PARAMETER || id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel)
+      cupti_.check(result, "cuptiEnableCallback");
+  }
+  hooked_since_ns_ = now_ns();
   // Without these, a graph's kernels have only the stack of its launch.
   for (const auto id :
        {CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED})

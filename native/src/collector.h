@@ -59,9 +59,7 @@ class Collector {
   void change_state(Change change);
   void flush(uint32_t flags);
   void find_apis();
-  void hook();
   void subscribe();
-  void rest();
   void enable_activity();
   void disable_activity();
   void trace_peer_copies(bool on);
@@ -91,7 +89,6 @@ class Collector {
   State state_ = State::kDetached;
   CUpti_SubscriberHandle subscriber_ = nullptr;
   bool asked_for_devices_ = false;
-  bool hooks_launches_ = false;
   uint64_t awaited_window_ = 0;
   std::atomic<int64_t> hooked_since_ns_{kNever};
   std::atomic<bool> may_detach_;

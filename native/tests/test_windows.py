@@ -115,38 +115,6 @@ def test_cupti_is_only_disabled_where_finalising_it_is_unsafe(trace, hazard, var
     assert trace(program, GPULAB_DURATION="500ms", **variables).stdout == "0\n"
 
 
-def test_launches_are_unhooked_between_windows_if_cupti_must_stay(trace):
-    run = trace(
-        f"""{UNTIL}
-        cuda.init(); cuda.graph("node", 1)
-        for number in range(3):
-            until(cuda.is_tracing); time.sleep(0.02)
-            cuda.launch(f"in window {{number}}")
-            until(lambda: not cuda.hooks_launches())
-    """,
-        GPULAB_DURATION="400ms",
-        GPULAB_EVERY="1s",
-    )
-
-    inside = [name for name in run.column(KERNELS) if name.startswith("in window")]
-    assert inside == ["in window 0", "in window 1", "in window 2"]
-    assert run.count("kernels") == run.count("calls WHERE kind = 'launch'")
-
-
-def test_a_second_thread_that_launches_between_windows_still_rules_detaching_out(trace):
-    program = """
-        cuda.init(); cuda.launch("first")
-        while cuda.is_tracing():
-            time.sleep(0.01)
-        time.sleep(0.5)
-        t = threading.Thread(target=cuda.launch, args=["second"]); t.start(); t.join()
-        cuda.sync()
-        print(cuda.calls_of("cuptiFinalize"))
-    """
-
-    assert trace(program, GPULAB_DURATION="200ms").stdout == "0\n"
-
-
 def test_graphs_keep_their_kernels_in_every_window(trace):
     run = trace(
         """

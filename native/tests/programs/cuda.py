@@ -47,10 +47,6 @@ def is_tracing():
     return bool(ctypes.CDLL("libcupti.so.13").standin_is_tracing())
 
 
-def hooks_launches():
-    return bool(ctypes.CDLL("libcupti.so.13").standin_hooks_launches())
-
-
 def traces_peer_copies():
     return bool(ctypes.CDLL("libcupti.so.13").standin_traces_peer_copies())
 

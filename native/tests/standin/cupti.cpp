@@ -229,11 +229,6 @@ extern "C" int standin_traces_peer_copies() {
   return s.enabled.count(CUPTI_ACTIVITY_KIND_MEMCPY2);
 }
 
-extern "C" int standin_hooks_launches() {
-  const std::lock_guard lock(s.mutex);
-  return s.hooked.count(CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel);
-}
-
 extern "C" int standin_is_tracing() {
   const std::lock_guard lock(s.mutex);
   return s.enabled.count(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
@@ -282,10 +277,8 @@ CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle, CUpti_Callb
   if (domain == CUPTI_CB_DOMAIN_RESOURCE) return s.hooked_resources.insert(id), CUPTI_SUCCESS;
   if (kNames.at(id) == std::string(getenv("STANDIN_UNKNOWN_CALL") ?: ""))
     return CUPTI_ERROR_INVALID_PARAMETER;
-  // The real one would confuse the IDs of busy threads.
-  if (!on && id != CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel) abort();
-  if (on) s.hooked.insert(id);
-  if (!on) s.hooked.erase(id);
+  if (!on) abort();  // the real one then confuses the IDs of busy threads
+  s.hooked.insert(id);
   return CUPTI_SUCCESS;
 }
 
