@@ -70,6 +70,11 @@ class Budget:
         self.unseen_ns = max(0, min(rest, steps["mean_ns"] - traced_ns)) if traced_ns else 0
         self.between_steps = self._between_steps()
 
+    @property
+    def steps_of_a_process(self) -> int:
+        processes = len({lane.owner for lane in self._session.work.lanes})
+        return max(1, round(self.step_count / max(1, processes)))
+
     def by_cause(self) -> list[Cost]:
         """List the costliest cause first: its costliest lines, and then the rest of it."""
         groups: dict[str, list[tuple[int | None, float]]] = defaultdict(list)
@@ -156,7 +161,7 @@ class Budget:
         for charge, ns in self.accounts.idle.items():
             if charge.occasion is not None and self._steps["basis"] == "step":
                 by_step[charge.cause][charge.occasion] += ns
-        count = max(1, round(self.step_count / max(1, len(self._session.work.lanes))))
+        count = self.steps_of_a_process
         rare = {}
         for cause, times in by_step.items():
             usual = statistics.median([*times.values(), *[0] * (count - len(times))])

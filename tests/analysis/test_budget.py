@@ -187,6 +187,19 @@ def test_a_slower_host_explains_steps_that_are_uneven_in_both_runs():
     assert budget(summary) == {("gc", 1): 14, ("compute", None): 4}
 
 
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_stall_that_only_the_trace_saw_takes_nothing_from_a_steady_cost(gpus):
+    starts = (6, 16, 26, 72)
+    work = [(ms * MS, 4 * MS, {"device": device}) for ms in starts for device in range(gpus)]
+    stall = {"kind": "gc", "detail": "explicit", "start_ns": 36 * MS, "duration_ns": 36 * MS}
+    seen = {"samples": samples(0, 6, 2), "events": [stall | {"stack": 1}]}
+    trace = timeline([*STEPS[:-1], ("step", 30 * MS, 46 * MS)], work, frames=FRAMES, **seen)
+
+    summary = summary_of(baseline=timeline(STEPS), trace=trace)
+
+    assert budget(summary) == {("cpu", 2): 6, ("compute", None): 4}
+
+
 def test_a_stall_that_the_trace_did_not_see_is_told_and_hides_no_fault():
     marks = [("step", n * 100 * MS, ms * MS) for n, ms in enumerate([10, 10, 10, 2000])]
 

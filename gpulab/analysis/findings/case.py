@@ -119,10 +119,6 @@ class Case:
         is_timed = self.work.lanes or not self.kernels
         return self.steps["time_ns"] if is_timed else self.gpu_ns(total_ns(self.kernels))
 
-    @property
-    def steps_of_a_process(self) -> int:
-        return round(self.budget.step_count / (len({lane.owner for lane in self.work.lanes}) or 1))
-
     @cached_property
     def seen_ns(self) -> float:
         """Return a step's time less any stall that the profile lacks, which must hide no fault."""

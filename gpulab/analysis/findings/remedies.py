@@ -237,7 +237,7 @@ def _passes(case: Case, charge: Charge, pattern: str, frames: int | None = None)
 
 def _in_most_steps(case: Case, charges: Iterable[Charge]) -> bool:
     steps = len({charge.occasion for charge in charges})
-    return steps > max(1, 0.8 * case.steps_of_a_process)
+    return steps > max(1, 0.8 * case.budget.steps_of_a_process)
 
 
 def _is_in_attention(case: Case, charge: Charge) -> bool:

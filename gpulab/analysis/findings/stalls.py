@@ -194,7 +194,7 @@ def _how_often(case: Case, costs: Costs) -> str | None:
             occasions[charge.occasion] += round(ns)
     so_far = np.cumsum([ns for _, ns in occasions.most_common()])
     count = int(np.searchsorted(so_far, MOST_OF_IT * occasions.total())) + 1
-    steps = case.steps_of_a_process
+    steps = case.budget.steps_of_a_process
     if case.steps["basis"] != "step":
         return "" if count >= MOST_OF_IT * FEWEST_WITHOUT_STEPS else None
     if steps == 1 or count > steps / 3 or occasions.total() < sum(costs.values()) / 2:
