@@ -1,7 +1,7 @@
 """What the tracer costs when it is left in a program: asleep, in short windows, and over time."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -17,8 +17,6 @@ from gpulab.errors import GpulabError
 WORKLOADS = {"FLAN-T5": ("tokens", 1), "training": ("training", 1), "graph server": ("serving", 15)}
 LONG_RUNNING = ("training", "graph server")
 WINDOW, PERIOD_SECONDS = "200ms", 10
-DETACHING: dict[str, dict[str, str]] = {"continuous": {}}
-ATTACHED = {"continuous, attached": {"GPULAB_DETACH": "never"}}
 # Windows are timed in a shorter period, in the later part of which the tracer is at rest again.
 SHORT_PERIOD_SECONDS, SHORT_PERIODS, AT_REST = 1.5, 5, (0.55, 0.95)
 FIRST, AGEING, LAST = 60, 240, 30  # seconds
@@ -33,28 +31,22 @@ def asleep(bench: Bench, plain: Contender) -> Result:
     return {"intervals": intervals(costs, "untraced")}
 
 
-def continuous(
-    bench: Bench, plain: Contender, modes: Mapping[str, Mapping[str, str]] = DETACHING
-) -> Result:
+def continuous(bench: Bench, plain: Contender, **settings: str) -> Result:
     """Add the cost of a window to that between windows.
 
     Turns cannot show both at once: a process that mostly waits meets too many windows for its work.
     """
     one_window = {"GPULAB_DURATION": f"{0.75 * SETTLING * bench.round_seconds:f}s"}
     many = {"GPULAB_DURATION": WINDOW, "GPULAB_EVERY": f"{SHORT_PERIOD_SECONDS}s"}
-    resting = {name: bench.traced(plain, **one_window, **mode) for name, mode in modes.items()}
-    resting = several({"untraced": plain} | resting)
-    busy = {f"{name}: windows": bench.traced(plain, **many, **mode) for name, mode in modes.items()}
+    resting = several({"untraced": plain, "resting": bench.traced(plain, **one_window, **settings)})
+    busy = {"windows": bench.traced(plain, **many, **settings)}
     with bench.untraced_at_first(plain, resting | busy) as group:
-        between = intervals(bench.cost_of_loading(group, resting), "untraced")
-        lost = {name: _seconds_lost(group, f"{name}: windows") for name in modes}
-    _check_that_it_worked(bench, "kernels", (PROCESSES + 1) * len(modes))
+        between = ratio(bench.cost_of_loading(group, resting), "resting", "untraced")
+        lost = _seconds_lost(group, "windows")
+    _check_that_it_worked(bench, "kernels", PROCESSES + 1)
     return {
-        name: {
-            "intervals": {"between windows": between[name], "in all": in_all(between[name], each)},
-            "ms_lost_to_a_window": round(1000 * float(np.mean(each))),
-        }
-        for name, each in lost.items()
+        "intervals": {"between windows": between, "in all": in_all(between, lost)},
+        "ms_lost_to_a_window": round(1000 * float(np.mean(lost))),
     }
 
 
@@ -123,11 +115,11 @@ def _check_that_it_worked(bench: Bench, rows: str, processes: int) -> None:
 
 
 def _on(
-    measures: Mapping[str, Callable[[Bench, Contender], Result]],
+    workloads: Iterable[str], measure: Callable[[Bench, Contender], Result]
 ) -> Callable[[Bench], Result]:
     def measure_each(bench: Bench) -> Result:
         results = {}
-        for name, measure in measures.items():
+        for name in workloads:
             (folder := bench.folder / name).mkdir()
             results[name] = measure(replace(bench, folder=folder), bench.pytorch(*WORKLOADS[name]))
         return results
@@ -135,11 +127,10 @@ def _on(
     return measure_each
 
 
-# Only FLAN-T5 has one thread and no graph, and so lets the tracer detach.
-EITHER_WAY = {"FLAN-T5": partial(continuous, modes=DETACHING | ATTACHED)}
 BENCHMARKS: dict[str, Callable[[Bench], Result]] = {
-    "asleep": _on(dict.fromkeys(LONG_RUNNING, asleep)),
-    "continuous": _on({**dict.fromkeys(LONG_RUNNING, continuous), **EITHER_WAY}),
-    "continuous-attached": _on({"FLAN-T5": partial(continuous, modes=ATTACHED)}),
+    "asleep": _on(LONG_RUNNING, asleep),
+    "continuous": _on(WORKLOADS, continuous),
+    # Only FLAN-T5 has one thread and no graph, and so would let the tracer detach.
+    "continuous-attached": _on(["FLAN-T5"], partial(continuous, GPULAB_DETACH="never")),
     "endurance": endurance,
 }

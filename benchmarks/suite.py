@@ -53,7 +53,7 @@ def bench(only: str | None, rounds: str | None, python: str | None) -> dict[str,
             python = python or prepare.workload_python(target, prepare.workload_pins(on_gpu=True))
             library = prepare.build_tracer(target)["library"]
 
-    results = {}
+    results: dict[str, analysis.Result] = {}
     for name in names:
         with stage(f"Benchmark {name}") as show, tempfile.TemporaryDirectory() as folder:
             if name in WITHOUT_GPU:
@@ -63,6 +63,8 @@ def bench(only: str | None, rounds: str | None, python: str | None) -> dict[str,
             else:
                 setting = (str(python), library, turns or TRACER_ROUNDS, Path(folder), show)
                 results[name] = OF_THE_TRACER[name](Bench(*setting))
+        if name != names[-1]:  # a later one may fail, or be interrupted
+            say(_table(results[name]))
     return {
         "gpu": gpu and gpu.name,
         "driver": gpu and gpu.driver,
@@ -83,11 +85,13 @@ def _possible(has_gpu: bool) -> list[str]:
 def print_results(run: dict[str, Any]) -> None:
     print(f"{run['gpu']}, driver {run['driver']}" if run["gpu"] else "No GPU")
     for name, result in run["benchmarks"].items():
-        print(f"\n{name}")
-        rows = list(_rows(result))
-        width = max(26, *(len(label) + 2 for label, _ in rows))
-        for label, shown in rows:
-            print(f"  {label:<{width}}{shown}".rstrip())
+        print(f"\n{name}\n{_table(result)}")
+
+
+def _table(result: analysis.Result) -> str:
+    rows = list(_rows(result))
+    width = max(26, *(len(label) + 2 for label, _ in rows))
+    return "\n".join(f"  {label:<{width}}{shown}".rstrip() for label, shown in rows)
 
 
 def _rows(result: analysis.Result, indent: str = "") -> Iterator[tuple[str, object]]:

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import statistics
 import subprocess
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from benchmarks.analysis import Result, Show
 from benchmarks.sharing import PYTHONPATH, Machine, shared_machine
 from benchmarks.tuning import public
 from gpulab.errors import GpulabError, last_lines
+from gpulab.progress import say
 from gpulab.remote import commands
 from gpulab.units import format_time
 
@@ -112,11 +113,8 @@ def measure(python: str, folder: Path, show: Show) -> Result:
         show("making data")
         list(pool.map(Job.make_data, jobs))
         show("tuning")
-        outcomes = {job.program.name: pool.submit(_outcome, job) for job in jobs}
-        wait(outcomes.values())
-    return summary({name: _or_failure(outcome) for name, outcome in outcomes.items()}) | {
-        "minutes_of_quiet": round(machine.paused_seconds / 60, 1)
-    }
+        outcomes = dict(pool.map(_row, jobs))
+    return summary(outcomes) | {"minutes_of_quiet": round(machine.paused_seconds / 60, 1)}
 
 
 def summary(outcomes: dict[str, Outcome | str]) -> Result:
@@ -132,11 +130,14 @@ def summary(outcomes: dict[str, Outcome | str]) -> Result:
     } | rows
 
 
-def _or_failure(outcome: Future[Outcome]) -> Outcome | str:
+def _row(job: Job) -> tuple[str, Outcome | str]:
+    """Tell each outcome at once, so that it is not lost if the rest is interrupted."""
     try:
-        return outcome.result()
+        outcome: Outcome | str = _outcome(job)
     except GpulabError as error:
-        return f"{error.cause}\n{error.evidence}"
+        outcome = f"{error.cause}\n{error.evidence}"
+    say(f"{job.program.name}: {outcome}")
+    return job.program.name, outcome
 
 
 def _outcome(job: Job) -> Outcome:

@@ -54,6 +54,19 @@ def test_without_a_gpu_bench_runs_what_needs_none(monkeypatch, capsys):
         bench("storm", None, None)
 
 
+def test_a_failure_does_not_lose_the_earlier_benchmarks(monkeypatch, capsys):
+    def fail(*_):
+        raise GpulabError("It failed.", "")
+
+    benchmarks = {"compare": lambda *_: {"false_alarms": "1%"}, "upload": fail}
+    monkeypatch.setattr("benchmarks.suite.WITHOUT_GPU", benchmarks)
+
+    with pytest.raises(GpulabError, match="It failed"):
+        bench("compare,upload", None, None)
+
+    assert "false alarms" in capsys.readouterr().err
+
+
 def test_kernels_can_each_have_a_name_of_their_own(tmp_path):
     inputs.session(tmp_path, 10_000, distinct_names=True)
 

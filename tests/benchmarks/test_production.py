@@ -49,7 +49,7 @@ def test_each_process_is_its_own_control(run):
 
 @pytest.mark.linux
 def test_continuous_mode_costs_at_least_what_it_does_between_windows(run):
-    assert run(production.continuous, "100 + 2 * is_traced")["continuous"] == {
+    assert run(production.continuous, "100 + 2 * is_traced") == {
         "intervals": {"between windows": [1.02] * 3, "in all": [1.02] * 3},
         "ms_lost_to_a_window": 0,
     }
