@@ -14,7 +14,7 @@ OWN_MARKS = "own marks"
 OWN_PROFILER = "own-profiler.txt"  # holds the line that starts it
 OF_OWN_PROFILER = (
     "The program starts a profiler of its own at {}. That slows the steps which it covers, and "
-    "takes the GPU's records away from gpulab. Turn it off, and profile again."
+    "only one profiler gets the GPU's records. Turn it off, and profile again."
 )
 
 

@@ -59,14 +59,18 @@ def test_a_program_with_its_own_torch_profiler_is_not_read_as_an_idle_gpu(tmp_pa
     env = dict.fromkeys(["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"], tracer)
     env = os.environ | env | {"GPULAB_TRACE_DIR": str(tmp_path / "trace")}
 
-    subprocess.run([PYTHON, "-c", OWN_PROFILER], cwd=PROGRAMS, env=env, check=True, timeout=120)
+    argv = [PYTHON, "-c", OWN_PROFILER]
+    ran = subprocess.run(argv, cwd=PROGRAMS, env=env, capture_output=True, text=True, check=True)
 
     summary = result_of(
         invoke("analyze", tmp_path / "trace", f"--out={tmp_path / 'out'}", "--json")
     )
     print(summary["steps"], summary["findings"], column(read(tmp_path / "trace"), "FROM warnings"))
-    assert summary["steps"]["count"] <= 100
-    assert "another profiler" in str(summary).lower()
+    # Kineto gives way if it cannot subscribe. Since its commit 7a3ba363, it does not try at first.
+    if int(ran.stdout) == 0:
+        assert "MULTIPLE_SUBSCRIBERS" in ran.stderr and summary["steps"]["count"] > 140
+    else:
+        assert "another profiler" in str(summary["warnings"]) and summary["steps"]["count"] <= 100
 
 
 def test_a_block_is_recorded(tmp_path):
