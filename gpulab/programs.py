@@ -1,12 +1,15 @@
 """Programs that pip cannot supply, installed from conda-forge into gpulab's cache."""
 
-import asyncio
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from gpulab.common.cache import cached, entry, home, is_complete
 from gpulab.errors import GpulabError
+from gpulab.remote import commands
+
+CHANNEL = "conda-forge"
 
 
 def installed(name: str, packages: Sequence[str]) -> Path | None:
@@ -20,20 +23,11 @@ def install(name: str, packages: Sequence[str]) -> Path:
 
 
 def _install(packages: Sequence[str], prefix: Path) -> None:
-    import rattler
-
-    async def solve_and_install() -> None:
-        records = await rattler.solve(
-            ["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect()
-        )
-        await rattler.install(records, prefix, cache_dir=home() / "conda", show_progress=False)
-
-    try:
-        asyncio.run(solve_and_install())
-    except Exception as error:  # rattler's errors share no base class
+    installer = [sys.executable, "-P", "-m", "gpulab.conda_install"]
+    done, said = commands.ask(
+        *installer, CHANNEL, prefix, home() / "conda", *packages, timeout=None
+    )
+    if not done:
         shutil.rmtree(prefix, ignore_errors=True)
-        raise GpulabError(
-            f"Could not install {', '.join(packages)} from conda-forge.",
-            "Check the network and try again.",
-            str(error),
-        ) from error
+        problem = f"Could not install {', '.join(packages)} from {CHANNEL}."
+        raise GpulabError(problem, "Check the network and try again.", said)
