@@ -10,6 +10,7 @@ from collections.abc import Iterable
 COLLECTIVE = re.compile(r"^(void )?nccl|cross_device_reduce")
 TENSOR_CORES = re.compile(r"tf32|tensorop|wmma|[hs](884|1688|16816)|tensor\d+x\d+")
 ELEMENTWISE = re.compile(r"elementwise_kernel|fused_dropout|masked_fill|triu_tril")
+CUDNN_ATTENTION = "cudnn.*(sdpa|attention)"  # its kernels, and PyTorch's operators for them
 # In PyTorch's generic kernels, a template argument says what they compute.
 OPERATION = re.compile(r"\b(\w*Functor\w*|\w+_kernel_(?:cuda|impl)\w*|\w+_kernel(?=\()|\w+Ops)\b")
 WRAPPERS = re.compile(r"^(gpu_kernel\w*|A?B?UnaryFunctor|BinaryFunctor)$")

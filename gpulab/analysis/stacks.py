@@ -11,7 +11,7 @@ from gpulab.analysis.sources import FRAMEWORK, HOOK, INSTALLED, RUNTIME_FUNCTION
 from gpulab.analysis.span_paths import PATHS
 from gpulab.session.session import Session
 from gpulab.session.summary_format import Unit
-from gpulab.session.tables import Row
+from gpulab.session.tables import MODULE_PREFIX, Row
 
 DEEPEST = 200
 STACKS_AT_ONCE = 20_000
@@ -42,7 +42,6 @@ class Stack(NamedTuple):
 
 
 REST = Frame("(smaller stacks)", "other")
-MODULE = "nn.Module: "
 OWN = ("code", "library")
 
 PART = "process|thread|stack|path|kind|name|calls|total"
@@ -139,8 +138,8 @@ def _chain(known: dict[int, tuple[int | None, Frame]], link: int | None) -> list
 
 
 def code_frame(row: Row) -> Frame:
-    function, file = (row["function"] or "?").removeprefix(MODULE), row["file"] or ""
-    if (row["function"] or "").startswith(MODULE):
+    function, file = (row["function"] or "?").removeprefix(MODULE_PREFIX), row["file"] or ""
+    if (row["function"] or "").startswith(MODULE_PREFIX):
         return Frame(function, "module")
     if FRAMEWORK.search(file) or HOOK.search(file) or RUNTIME_FUNCTION.match(function):
         kind = "framework"

@@ -12,14 +12,13 @@ from gpulab.readers.operator_costs import Cost
 from gpulab.session.arrays import run_starts
 from gpulab.session.spans import MOST_DEPTH, SpanTree
 from gpulab.session.step_names import ANY_MARK, NUMBER
-from gpulab.session.tables import BACKWARD, TableWriter
+from gpulab.session.tables import BACKWARD, MODULE_PREFIX, TableWriter
 
 OPERATOR, ANNOTATION, PYTHON = range(3)
 SOURCE_LINE = re.compile(r"(.{1,1000}?)\((\d{1,9})\): (.*)", re.DOTALL)
 # What would keep equal frames apart: an object's address, and the number of a step.
 INCIDENTAL = re.compile(rf" at 0x[0-9a-f]+|(?<=[Ss]tep){NUMBER}+$")
 STEP_MARK = re.compile(ANY_MARK)
-MODULE = "nn.Module: "
 
 Place = tuple[str, str, int | None]  # a file, a function and a line
 
@@ -93,7 +92,7 @@ class Frames:
         file, function, line = place
         frame = self._known[caller, place] = len(self._depths)
         self._depths.append(self._depths[caller] + 1)
-        self._has_source.append(self._has_source[caller] or bool(file) or MODULE in function)
+        self._has_source.append(self._has_source[caller] or bool(file) or MODULE_PREFIX in function)
         self.is_backward.append(self.is_backward[caller] or function == BACKWARD)
         row = {"file": file, "function": function, "line": line or None}
         self._tables.add("frames", frame=frame, caller=caller or None, **row)

@@ -163,6 +163,8 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
 }
 # A frame with this function and no file follows the forward stack that caused a backward one.
 BACKWARD = "(backward)"
+# The function of a frame that stands for a module begins with this.
+MODULE_PREFIX = "nn.Module: "
 # The kind of the allocation that a program died of.
 FAILED = "failed"
 SCHEMAS = {name: pa.schema(columns) for name, columns in COLUMNS.items()}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from gpulab.analysis import causes
+from gpulab.analysis.names import CUDNN_ATTENTION
 from gpulab.errors import GpulabError, suggest
 from gpulab.project import project_root
 from playbooks.tuning.signs import Signs
@@ -56,7 +57,7 @@ def _has_more(pattern: str) -> Callable[[Signs, Signs], bool]:
 
 
 CONVOLUTIONS = "aten::conv(2d|_transpose2d)"
-CUDNN_ATTENTION, ATTENTION = "cudnn.*(sdpa|attention)", "(?i)att(entio)?n"
+ATTENTION = "(?i)att(entio)?n"
 FUSED = "_fused_(adam|sgd)|Fused(Adam|Sgd)"
 COMPILED = "^(Torch-Compiled Region|CompiledFunction|triton_(poi|red|per))"
 BEFORE_THE_CALL = "before the model's first call at {}"

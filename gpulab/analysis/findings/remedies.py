@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpulab.analysis import causes
 from gpulab.analysis.causes import Charge
 from gpulab.analysis.findings.case import Case
+from gpulab.analysis.names import CUDNN_ATTENTION
 from gpulab.errors import INVOKE
 from gpulab.units import format_share
 
@@ -31,7 +32,6 @@ ADD_WORKERS = (
 LESS_WORK = "Make that line cheaper, or do its work once, beforehand."
 STARTS_WORKERS = r"MultiProcessing.*__init__|_shutdown_workers"
 SHUFFLES = r"utils/data/(sampler|distributed)\.py \S*Sampler\.__iter__"
-CUDNN_ATTENTION = "cudnn.*sdpa"
 RECOMPILES = """
 SELECT detail, stack FROM {0}.events
 WHERE kind = 'compile' AND detail <> '' ORDER BY start_ns DESC LIMIT 1

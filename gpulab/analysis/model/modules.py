@@ -9,8 +9,8 @@ from gpulab.analysis import causes
 from gpulab.analysis.model.operators import OperatorTimes
 from gpulab.analysis.sources import Sources
 from gpulab.analysis.stack_meaning import Meanings
-from gpulab.analysis.stacks import MODULE
 from gpulab.session.summary_format import ModuleTime
+from gpulab.session.tables import MODULE_PREFIX
 
 NO_MODULE = "(no module)"
 MOST_ROWS = 300
@@ -118,8 +118,8 @@ def _listed(parent: Node, depth: int, kept: set[str]) -> Iterator[ModuleTime]:
 
 
 def _is_module(function: str | None) -> bool:
-    return (function or "").startswith(MODULE)
+    return (function or "").startswith(MODULE_PREFIX)
 
 
 def _bare(label: str) -> str:
-    return label.removeprefix(MODULE)
+    return label.removeprefix(MODULE_PREFIX)
