@@ -15,6 +15,7 @@ from gpulab.session.tables import Row
 from gpulab.units import format_bytes, format_speedup, format_time
 
 PAGE = "tune.html"
+DRAW_OTHER_NUMBERS = ("loader-workers", "channels-last", "sdpa", "compile", "cuda-graphs")
 Result = dict[str, Any]
 
 
@@ -35,7 +36,9 @@ def notes(result: Result) -> list[str]:
         return []
     lowering = [row["id"] for row in result["fixes"] if row["kept"] and row["lowers_precision"]]
     is_identical = result["agreement"] == "identical"
-    lines = [f"Its results are {'identical' if is_identical else 'the same, within rounding'}."]
+    results = "identical" if is_identical else "the same, within rounding"
+    lines = [f"In the first steps, which were checked, its results are {results}."]
+    kept = [row for row in result["fixes"] if row["kept"]]
     if count := result["weights_by_norm_only"]:
         lines.append(
             f"Rounding alone scrambles the gradients of {count:,} of its weight tensors, so only "
@@ -47,14 +50,19 @@ def notes(result: Result) -> list[str]:
             f"{', '.join(result['at_full_precision']['fixes'])}, the program runs "
             f"{gain(result['at_full_precision'])}: {result['full_precision_file']}"
         )
-    elif lowering and len(lowering) < sum(row["kept"] for row in result["fixes"]):
+    elif lowering and len(lowering) < len(kept):
         lines.append(
             f"That gain includes lower precision ({', '.join(lowering)}). The other fixes were "
             "not timed by themselves, which a larger --budget may allow."
         )
     elif lowering:
         lines.append(f"That gain rests on lower precision ({', '.join(lowering)}).")
-    if unclear := [r["id"] for r in result["fixes"] if r["kept"] and not r["is_clearly_faster"]]:
+    if drawing := [row["id"] for row in kept if row["id"] in DRAW_OTHER_NUMBERS]:
+        lines.append(
+            f"Because of {', '.join(drawing)}, a seeded run may draw other random numbers than "
+            "before, as if it had another seed."
+        )
+    if kept[1:] and (unclear := [row["id"] for row in kept if not row["is_clearly_faster"]]):
         lines.append(
             f"Together the fixes are clearly faster, but a larger --budget is needed to show what "
             f"each of these adds: {', '.join(unclear)}."

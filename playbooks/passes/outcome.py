@@ -65,7 +65,10 @@ def require_success(name: str, manifest: Manifest, folder: Path) -> None:
     ran_well = manifest.passes.get("baseline", Pass()).exit_code == 0
     has_crashed = outcome.exit_code is not None and not (outcome.advice or of_the_tool)
     is_the_profilers = ran_well and has_crashed and not is_untraced(name)
-    if is_the_profilers:
+    if is_the_profilers and kind.is_extra:  # which may run for more steps
+        tool = source_of(name).tool
+        cause += f" It ran well in the baseline pass, so the cause is {tool} or a later step."
+    elif is_the_profilers:
         cause += f" It ran well in the baseline pass, and failed only under {source_of(name).tool}."
     outcome.problem = " ".join(filter(None, [cause, advice]))
     next_step = "\n".join(filter(None, [advice, f"Its output is in {folder / LOG}"]))

@@ -34,6 +34,7 @@ COMPILING_RUNS = 24
 PACED_BY_THE_CPU = 0.3  # of a step
 SLOWER, UNCLEAR = "It is slower.", "It is not clearly faster."
 NO_FASTER = "Its one run was no faster."
+LEAKS = "With it, memory grows in every step."
 NO_TIME = "The budget ran out before it could be tried."
 
 
@@ -116,7 +117,7 @@ class Search:
         # A first run that compiles may take half of the time, since its proof compiles too.
         first = self.versions.time(trial.version, self._seconds_left(RESERVED_RUNS) / 2)
         if name not in trial.version.applied:
-            return "It found nothing to change."
+            return trial.version.withdrawn.get(name, "It found nothing to change.")
         unsteady = self._unsteady_share()
         before, after = (
             replace(run, unsteady=min(run.unsteady, unsteady))
@@ -173,12 +174,13 @@ class Search:
                 return
 
     def _profile_again(self, began_with: Version) -> None:
-        """Drop what the profile shows no sign of, or the fix with which memory begins to leak."""
-        after = self._profile(self.best)
+        """Drop what the profile shows no sign of, or the first fix that it shows to do harm."""
+        after = self._signs_or_harm(self.best)
         added = self._added_since(began_with)
-        if _leaks(after) and not _leaks(self.signs):
-            earlier = (n for n in added[:-1] if _leaks(self._profile(self.trials[n].version)))
-            self._go_back_before(next(earlier, added[-1]), "With it, memory grows in every step.")
+        if isinstance(after, str):
+            earlier = ((n, self._signs_or_harm(self.trials[n].version)) for n in added[:-1])
+            harms = ((name, harm) for name, harm in earlier if isinstance(harm, str))
+            self._go_back_before(*next(harms, (added[-1], after)))
             if self.best is not began_with:
                 self._profile_again(began_with)
             return
@@ -199,6 +201,15 @@ class Search:
 
     def _profile(self, version: Version) -> Signs:
         return Signs(self.versions.profile(version, self.signs.has_gpu))
+
+    def _signs_or_harm(self, version: Version) -> Signs | str:
+        try:
+            signs = self._profile(version)
+        except (HostUnreachable, DiskFull):
+            raise
+        except GpulabError as error:
+            return _told(error)
+        return LEAKS if _leaks(signs) and not _leaks(self.signs) else signs
 
     def _confirm(self) -> None:
         original = self.versions.original

@@ -16,9 +16,11 @@ from gpulab.comparison.timings import STEP, Timings, timings
 from gpulab.errors import GpulabError
 from gpulab.progress import say
 from gpulab.readers.hook_files import PROBED, RESULT
+from gpulab.remote.runner.control import LOG
 from gpulab.session.manifest import Plan, Workload
 from gpulab.session.session import Session, open_session
 from playbooks.passes import kind_of
+from playbooks.passes.output import first_error
 from playbooks.profile import profile
 from playbooks.trials import rerun
 from playbooks.tuning import agreement, fixes
@@ -40,6 +42,7 @@ class Version:
     runs: list[Timings] = field(default_factory=list)
     folders: list[Path] = field(default_factory=list)  # the sessions of those
     applied: dict[str, Any] = field(default_factory=dict)  # where each fix changed something
+    withdrawn: dict[str, str] = field(default_factory=dict)  # why one left something alone
     first_start_up_ns: float = 0  # all of its first run but the measured steps, with cold caches
     run_seconds: float = 0  # of its latest run, from start to end
     agreement: Agreement | None = None
@@ -60,7 +63,9 @@ class Version:
         self.run_seconds = wall_ns / 1e9
         folder = session.folder / "baseline"
         for path in (*folder.glob(RESULT), *folder.glob(PROBED)):
-            self.applied |= json.loads(path.read_bytes()).get("fixes", {})
+            probed = json.loads(path.read_bytes())
+            self.applied |= probed.get("fixes", {})
+            self.withdrawn |= probed.get("withdrawn", {})
         self.runs.append(timed)
         self.folders.append(session.folder)
         return timed
@@ -74,6 +79,7 @@ class Versions:
         self.deadline = float("inf")
         self.precision = "float32"  # the program's own
         self.original = Version(list(workload.fixes))
+        self._fail_anyway: set[str] = set()  # the optional passes that the original fails too
         self._numbers = itertools.count(1)
         self._rounded = functools.cache(lambda unit: self._record(self.original, unit))
 
@@ -85,6 +91,12 @@ class Versions:
     def profile(self, version: Version, has_gpu: bool) -> Session:
         session = self._run(version, "profile", PROFILE_PASSES[has_gpu])
         version.add(session)
+        for name, outcome in session.manifest.passes.items():
+            if version is self.original and outcome.exit_code:
+                self._fail_anyway.add(name)
+            elif outcome.exit_code and name not in self._fail_anyway:  # it may run more steps
+                problem = f"With it, the program failed in the {name} pass."
+                raise GpulabError(problem, "", first_error(session.folder / name / LOG))
         # Its first pass may have had to compile.
         walls = (each.wall_ns for each in session.manifest.passes.values() if each.wall_ns)
         version.run_seconds = min(walls) / 1e9

@@ -61,6 +61,7 @@ ATTENTION = "(?i)att(entio)?n"
 FUSED = "_fused_(adam|sgd)|Fused(Adam|Sgd)"
 COMPILED = "^(Torch-Compiled Region|CompiledFunction|triton_(poi|red|per))"
 BEFORE_THE_CALL = "before the model's first call at {}"
+BEFORE_EACH_CALL = "before each call of the model at {}"
 # In the order in which they are tried, unless a finding calls for a later one.
 FIXES = {
     "no-anomaly-mode": Fix(
@@ -115,8 +116,8 @@ FIXES = {
             signs.phase_share(causes.OPTIMIZER) >= WORTH_TRYING and not signs.count(FUSED)
         ),
         _has_more(FUSED),
-        "in the optimizer at {}",
-        "torch.optim.AdamW(..., fused=True)  # or Adam, or SGD",
+        "with one more argument for the optimizer at {}",
+        "fused=True",
         answers=("unfused-optimizer",),
     ),
     "sdpa": Fix(
@@ -142,16 +143,16 @@ FIXES = {
         "channels_last",
         "Lay convolutions out with the channels last",
         lambda signs: signs.count(CONVOLUTIONS),
-        lambda before, after: before.work != after.work,
-        BEFORE_THE_CALL,
-        "model.to(memory_format=torch.channels_last)",
+        Signs.works_otherwise_than,
+        BEFORE_EACH_CALL,
+        "images = images.to(memory_format=torch.channels_last)",
         answers=("layout-conversions",),
     ),
     "cudnn-benchmark": Fix(
         "cudnn_benchmark",
         "Let cuDNN choose its fastest kernels",
         lambda signs: signs.has_gpu and signs.count(CONVOLUTIONS),
-        lambda before, after: before.work != after.work,
+        Signs.works_otherwise_than,
         BEFORE_THE_CALL,
         "torch.backends.cudnn.benchmark = True",
     ),
@@ -172,7 +173,7 @@ FIXES = {
             signs.precision in ("float32", "tf32")
             and (signs.is_ampere or (not signs.has_gpu and signs.share(causes.COMPUTE) > 0.5))
         ),
-        lambda before, after: after.precision == "bfloat16" or before.work != after.work,
+        lambda before, after: after.precision == "bfloat16" or after.works_otherwise_than(before),
         "around the model's call at {}",
         'with torch.autocast("{device}", torch.bfloat16):\n    outputs = model(...)\n'
         "outputs = outputs.float()  # or each tensor in them",
@@ -226,7 +227,7 @@ FIXES = {
     ),
 }
 # A model's fixes wrap each other, and the first of these is innermost.
-INNERMOST = ("sdpa", "channels-last", "compile", "cuda-graphs")
+INNERMOST = ("sdpa", "compile", "cuda-graphs")
 
 
 def parse(names: Iterable[str]) -> list[str]:

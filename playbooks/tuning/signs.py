@@ -79,6 +79,11 @@ class Signs:
         rows = self.session.query(NAMES.format(self.session.pass_with("operators") or "main"))
         return {row["name"] or "": row["count"] for row in rows}
 
+    def works_otherwise_than(self, other: "Signs") -> bool:
+        """A profile that lacks the operators differs from one that has them, and shows nothing."""
+        lacking = (not each.session.pass_with("operators") for each in (self, other))
+        return len(set(lacking)) == 1 and self.work != other.work
+
     def count(self, pattern: str) -> int:
         return sum(count for name, count in self.work.items() if re.search(pattern, name))
 

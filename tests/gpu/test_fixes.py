@@ -14,7 +14,7 @@ from playbooks.tuning.signs import Signs
 PYTHON = os.environ.get("GPULAB_TEST_PYTHON", "python3")
 PROGRAMS = Path(__file__).parent / "programs"
 FIXED = {
-    "images": ["pinned-memory", "cudnn-benchmark", "compile"],
+    "images": ["pinned-memory", "channels-last", "cudnn-benchmark", "compile"],
     "text": ["no-anomaly-mode", "no-gc-collect", "no-empty-cache", "sdpa"],
 }
 

@@ -26,5 +26,10 @@ def applied() -> dict[str, list[tuple[str, int | None, str]]]:
             [f for f in stack if call_stacks.is_users(f.filename)] for stack in notes.values()
         )
         lines = ((own[-1].filename, own[-1].lineno, own[-1].name) for own in stacks if own)
-        places[fix] = list(dict.fromkeys(lines))
+        if notes:
+            places[fix] = list(dict.fromkeys(lines))
     return places
+
+
+def withdrawn() -> dict[str, str]:
+    return getattr(_fixes, "withdrawn", {})

@@ -19,12 +19,12 @@ class Program:
 
     has_gpu, step_ns = True, 100
 
-    def __init__(
-        self, factors, crashes=(), wrong=(), idle=(), leaks=(), seconds=math.inf, noise=(1, 1.001)
-    ):
+    crashes = crashes_later = wrong = idle = leaks = ()  # the fixes with each outcome
+
+    def __init__(self, factors, seconds=math.inf, noise=(1, 1.001), **outcomes):
         self.noise = noise  # of a fixed version's runs, in turn
-        self.factors, self.crashes, self.wrong, self.idle = factors, crashes, wrong, idle
-        self.leaks, self.deadline = leaks, time.monotonic() + seconds
+        self.factors, self.deadline = factors, time.monotonic() + seconds
+        vars(self).update(outcomes)
         self.original, self.proofs = Version([]), set()
         self.time(self.original)
 
@@ -48,6 +48,8 @@ class Program:
 
     def profile(self, version, _has_gpu=True):
         self.time(version)
+        if set(version.fixes) & set(self.crashes_later):
+            raise GpulabError("It failed in the torch pass.", "", "TypeError: no momentum")
         findings = [{"id": "memory-leak"} for name in version.fixes if name in self.leaks]
         summary = {"findings": findings, "steps": {"gpu_busy_ns": 20}}
         return SimpleNamespace(summary=summary, has_gpu=True, step_ns=100)
@@ -76,6 +78,7 @@ def searched(monkeypatch):
     ("factor", "outcome", "reason"),
     [
         (0.5, "crashes", "The program failed. RuntimeError: view size"),
+        (0.5, "crashes_later", "It failed in the torch pass. TypeError: no momentum"),
         (0.5, "wrong", "It differs."),
         (0.5, "leaks", "With it, memory grows in every step."),
         (0.5, "idle", "It found nothing to change."),

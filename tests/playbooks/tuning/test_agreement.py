@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpulab.errors import GpulabError
 from playbooks import flags
 from playbooks.trials.versions import Version, Versions
 from playbooks.tuning import agreement
@@ -93,6 +94,20 @@ def test_a_change_of_results_is_refused(versions, monkeypatch, source, precision
 
     assert proved.verdict == agreement.NOT_PROVED
     assert reason in proved.reason
+
+
+def test_a_fix_that_fails_only_in_an_optional_pass_has_no_profile(versions, monkeypatch):
+    source = """
+        def fail(*_):
+            assert not torch.autograd._profiler_enabled(), "at a later step"
+        torch.optim.Adam.zero_grad = fail
+    """
+    monkeypatch.setitem(FIXES, "late", SimpleNamespace(source=textwrap.dedent(source)))
+
+    with pytest.raises(GpulabError, match="failed in the torch pass") as failure:
+        versions.profile(Version(["late"]), has_gpu=False)
+
+    assert "at a later step" in failure.value.evidence
 
 
 def test_nothing_is_proved_of_a_program_that_differs_from_itself():

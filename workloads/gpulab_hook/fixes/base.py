@@ -3,6 +3,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,14 +16,21 @@ Call = Callable[..., Any]
 # For each fix, the first things that it changed, and where.
 applied: dict[str, dict[object, traceback.StackSummary]] = {}
 MOST_NOTES = 8
+withdrawn: dict[str, str] = {}  # why a fix has left something alone after all
 # Each is given a model and the function that calls it, and returns a function to use instead.
 model_fixes: list[Callable[[Any, Call], Call]] = []
 
 
-def note(fix: str, changed: object = None) -> None:
+def note(fix: str, changed: object = None, where: Any = None) -> None:
     notes = applied.setdefault(fix, {})
     if changed not in notes and len(notes) < MOST_NOTES:
-        notes[changed] = traceback.extract_stack()
+        notes[changed] = where or traceback.extract_stack()
+
+
+def withdraw(fix: str, changed: object, reason: str) -> None:
+    applied.get(fix, {}).pop(changed, None)
+    withdrawn[fix] = reason
+    warnings.warn(f"{fix}: {reason}", stacklevel=2)
 
 
 def map_tensors(change: Call, values: Any) -> Any:
@@ -44,6 +52,25 @@ def seldom(fix: str, function: Call, instead: Call, seconds: float = 30) -> Call
         return function(*arguments, **options)
 
     return call
+
+
+def compile_or_not(call: Call, **settings: Any) -> Call:
+    """Compile a model's call, but for inputs that want a gradient of their own.
+
+    Those are for a gradient penalty, and compiled code cannot be differentiated twice.
+    """
+    compiled = torch.compile(call, **settings)
+    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or hooks that come later are ignored
+
+    def compiled_or_not(*arguments: Any, **options: Any) -> Any:
+        tensors = filter(torch.is_tensor, [*arguments, *options.values()])
+        is_penalised = any(
+            each.requires_grad and each.is_leaf and not isinstance(each, torch.nn.Parameter)
+            for each in tensors
+        )
+        return (call if is_penalised else compiled)(*arguments, **options)
+
+    return compiled_or_not
 
 
 def on_models(fix: Callable[[Any, Call], Call]) -> None:
@@ -80,6 +107,11 @@ def _fix(model: Any) -> None:
     call = plain = model._compiled_call_impl or model._call_impl
     for fix in model_fixes:
         call = fix(model, call)
+
+    def fixed(*arguments: Any, **options: Any) -> Any:
+        is_exported = torch.jit.is_tracing() or torch.compiler.is_compiling()
+        return (plain if is_exported else call)(*arguments, **options)
+
     if call is not plain:
         # Module.__call__ runs this if it is set. Copies and saved models leave it out.
-        model._compiled_call_impl = call
+        model._compiled_call_impl = fixed

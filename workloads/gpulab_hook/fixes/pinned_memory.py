@@ -6,7 +6,7 @@ import torch
 
 from gpulab_hook.fixes.base import note
 
-create_unpinned = torch.utils.data.DataLoader.__init__
+create_unpinned, pin = torch.utils.data.DataLoader.__init__, torch.Tensor.pin_memory
 
 
 @functools.wraps(create_unpinned)
@@ -17,4 +17,10 @@ def create_pinned(loader: Any, *arguments: Any, **options: Any) -> None:
         loader.pin_memory = True
 
 
+def pin_if_possible(tensor: Any, *arguments: Any, **options: Any) -> Any:
+    """Some loaders' batches are on the GPU already."""
+    return pin(tensor, *arguments, **options) if tensor.is_cpu else tensor
+
+
 torch.utils.data.DataLoader.__init__ = create_pinned
+torch.Tensor.pin_memory = pin_if_possible

@@ -1,0 +1,178 @@
+"""What programs do after the steps that `tune` checks goes as it does without the fixes."""
+
+import ast
+import os
+import subprocess
+
+import pytest
+
+from playbooks.tuning import fix_file
+from tests.support.forking import workload_python
+
+pytestmark = pytest.mark.linux
+
+LOADING = """
+import functools, random, warnings, torch
+from torch.utils.data import DataLoader, Subset, get_worker_info
+class Numbers:
+    scale = 1
+    def __init__(self, **attributes): vars(self).update(attributes)
+    def __len__(self): return 400
+    def __getitem__(self, i): return self.value(i) * self.scale, get_worker_info() is not None
+    def value(self, i): return i
+class Counting(Numbers):
+    def value(self, i): self.counts[i % 2] += 1; return int(self.counts[0])
+class Caching(Numbers):
+    def value(self, i): self.cache[i] = self.cache[i] or random.random(); return self.cache[i]
+class Remembering(Numbers):
+    @functools.cache
+    def __getitem__(self, i): return random.random(), get_worker_info() is not None
+class Drawing(Numbers):
+    def value(self, i): return self.chance.random()
+class Reading(Numbers):
+    def value(self, i): self.file.seek(i); return self.file.read(1)[0]
+class Global(Numbers):
+    def __getitem__(self, i): return i * length, get_worker_info() is not None
+class Homebound(Numbers):
+    def value(self, i): assert not get_worker_info(); return i
+def epochs(dataset, change=bool, **options):
+    torch.manual_seed(0); random.seed(0)
+    loader, seen = DataLoader(dataset, **{"batch_size": 50, "shuffle": True} | options), []
+    with warnings.catch_warnings(record=True) as told:
+        for _ in range(2):
+            batches = iter(loader)
+            assert len(batches) == len(loader)
+            for batch in batches:
+                seen.append([torch.as_tensor(each).tolist() for each in batch])
+                change(len(seen))
+    values, from_workers = zip(*seen)
+    reasons = [str(each.message) for each in told if "loader-workers" in str(each.message)]
+    return values, int(torch.tensor(from_workers).float().mean() * 16), "".join(reasons)
+course, length = Numbers(scale=1), 1
+print({
+    "plain": epochs(Numbers(unknown=float("nan")), lambda n: globals().update(scale=n)),
+    "unbatched": epochs(Subset(Numbers(), range(8)), batch_size=None),
+    "counts": epochs(Counting(counts=[0, 0])),
+    "tensor": epochs(Counting(counts=torch.zeros(2))),
+    "array": epochs(Counting(counts=torch.zeros(2).numpy())),
+    "cache": epochs(Caching(cache=[None] * 400)),
+    "memo": epochs(Remembering()),
+    "generator": epochs(Drawing(chance=random.Random(0))),
+    "file": epochs(Reading(file=open("program.py", "rb"))),
+    "course": epochs(Subset(course, range(400)), lambda n: setattr(course, "scale", 1 + (n > 3))),
+    "global": epochs(Global(), lambda n: globals().update(length=1 + (n > 3))),
+    "failure": epochs(Homebound()),
+})
+"""
+# The batches out of 16 that come from workers, and the reason why no more do.
+LOADERS = {
+    "plain": (14, ""),
+    "unbatched": (14, ""),
+    "counts": (0, "dataset.counts changes"),
+    "tensor": (0, "dataset.counts changes"),
+    "array": (0, "dataset.counts changes"),
+    "cache": (0, "dataset.cache changes"),
+    "memo": (0, "dataset.__getitem__ changes"),
+    "generator": (0, "cannot share dataset.chance"),
+    "file": (0, "cannot share dataset.file"),
+    "course": (3, "dataset.dataset.scale changes"),
+    "global": (3, "length changes"),
+    "failure": (0, "failed with AssertionError"),
+}
+TRAINING = """
+import sys, torch
+from torch import nn
+torch.manual_seed(0)
+images = torch.randn(4, 3, 8, 8)
+def new_model(): return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3))
+def weights(model): return nn.utils.parameters_to_vector(model.parameters()).tolist()
+def train(model, optimizer, scaler=torch.amp.GradScaler("cpu", enabled=False)):
+    for _ in range(3):
+        optimizer.zero_grad()
+        scaler.scale(model(images).view(-1).square().mean()).backward()
+        scaler.step(optimizer); scaler.update()
+    return weights(model)
+def resumed(file, layout):
+    model = new_model()
+    if "tuned" not in sys.modules:
+        old = new_model().to(memory_format=layout)
+        optimizer = torch.optim.AdamW(old.parameters(), lr=0.1)
+        for weight in old.parameters(): weight.grad = torch.randn_like(weight)
+        optimizer.step()
+        torch.save((model.state_dict(), optimizer.state_dict()), file)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for each, state in zip((model, optimizer), torch.load(file)): each.load_state_dict(state)
+    torch.manual_seed(1)
+    return train(model, optimizer, torch.amp.GradScaler("cpu"))
+def unfrozen(**options):
+    model = new_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, **options)
+    for is_trained in (False, True):
+        model[0].requires_grad_(is_trained)
+        train(model, optimizer)
+    return weights(model)
+print({
+    "resumed": resumed("usual.pt", torch.contiguous_format),
+    "resumed from another layout": resumed("other.pt", torch.channels_last),
+    "unfrozen": unfrozen(),
+    "unfrozen, with dampening": unfrozen(dampening=0.5),
+})
+"""
+COMPILED = """
+import functools, torch
+torch.compile = functools.partial(
+    lambda call, mode=None, real=torch.compile: real(call, backend="aot_eager")
+)
+torch.manual_seed(0)
+model, x = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()), torch.ones(1, 2)
+model(x), model(x)
+found = {"traced": torch.jit.trace(model, x)(x)}
+found["exported"] = torch.export.export(model, (x,)).module()(x)
+wanting = x.clone().requires_grad_()
+(slope,) = torch.autograd.grad(model(wanting).sum(), wanting, create_graph=True)
+slope.square().sum().backward()
+found["penalised"] = model[0].weight.grad
+model[0].register_forward_hook(lambda _, __, output: -output)
+found["hooked"] = model(x)
+print({name: tensor.flatten().tolist() for name, tensor in found.items()})
+"""
+
+
+def plain_and_tuned(folder, program, *fixes):
+    """Run a program as it is, and then with the file that a user is handed."""
+    (folder / "program.py").write_text(program)
+    (folder / "tuned.py").write_text(fix_file.source(fixes))
+    for start in ("import program", "import tuned, program"):
+        env = os.environ | {"OMP_NUM_THREADS": "1"}
+        argv = [workload_python(), "-c", start]
+        yield ast.literal_eval(subprocess.check_output(argv, cwd=folder, env=env, text=True))
+
+
+@pytest.fixture(scope="module")
+def loaded(tmp_path_factory):
+    return list(plain_and_tuned(tmp_path_factory.mktemp("loading"), LOADING, "loader-workers"))
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loader_has_workers_only_while_they_give_the_same_batches(loaded, name):
+    (plain, _, _), (tuned, from_workers, told) = (each[name] for each in loaded)
+    count, reason = LOADERS[name]
+
+    assert tuned == plain
+    assert from_workers == count
+    assert reason in told and bool(told) == bool(reason)
+
+
+@pytest.mark.parametrize(
+    ("program", "fixes"),
+    [
+        (TRAINING, ["fused-optimizer", "channels-last"]),
+        (COMPILED, ["compile"]),
+        (COMPILED, ["cuda-graphs"]),
+    ],
+    ids=["resuming and unfreezing", "compile", "cuda-graphs"],
+)
+def test_the_results_stay_the_same(tmp_path, program, fixes):
+    plain, tuned = plain_and_tuned(tmp_path, program, *fixes)
+
+    assert tuned == {name: pytest.approx(values, abs=1e-4) for name, values in plain.items()}
