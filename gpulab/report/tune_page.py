@@ -85,9 +85,9 @@ def remaining(result: Result) -> list[str]:
         saved_ns = finding["most_saved_ns"]
         cost = f" It costs up to {format_time(saved_ns)} a step." if saved_ns else ""
         failed = (
-            f" Note that {row['id']} was tried here: {row['reason']}"
+            f" Note that {row['id']} was not kept: {row['reason']}"
             for row in result["fixes"]
-            if finding["id"] in row["answers"] and row["gain"] and not row["kept"]
+            if finding["id"] in row["answers"] and not row["kept"]
         )
         lines.append(f"{finding['title']}{where}.{cost} {finding['advice']}{''.join(failed)}")
     if size := result["largest_batch"]:

@@ -227,7 +227,7 @@ FIXES = {
     ),
 }
 # A model's fixes wrap each other, and the first of these is innermost.
-INNERMOST = ("sdpa", "compile", "cuda-graphs")
+INNERMOST = ("compile", "cuda-graphs")
 
 
 def parse(names: Iterable[str]) -> list[str]:

@@ -31,5 +31,5 @@ def test_advice_that_was_tried_in_vain_says_so():
     }
 
     assert tune_page.remaining(result) == [
-        "It waits. Add workers. Note that loader-workers was tried here: It is slower."
+        "It waits. Add workers. Note that loader-workers was not kept: It is slower."
     ]

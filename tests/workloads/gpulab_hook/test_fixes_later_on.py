@@ -136,6 +136,16 @@ model[0].register_forward_hook(lambda _, __, output: -output)
 found["hooked"] = model(x)
 print({name: tensor.flatten().tolist() for name, tensor in found.items()})
 """
+ATTENDING = """
+import torch, transformers
+torch.manual_seed(0)
+sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+config = transformers.LlamaConfig(vocab_size=50, attn_implementation="eager", **sizes)
+model, tokens = transformers.LlamaForCausalLM(config), torch.arange(4)[None]
+found = {"scores": model(tokens).logits}
+found["weights"] = model(tokens, output_attentions=True).attentions[0]
+print({name: tensor.flatten().tolist() for name, tensor in found.items()})
+"""
 
 
 def plain_and_tuned(folder, program, *fixes):
@@ -169,8 +179,9 @@ def test_a_loader_has_workers_only_while_they_give_the_same_batches(loaded, name
         (TRAINING, ["fused-optimizer", "channels-last"]),
         (COMPILED, ["compile"]),
         (COMPILED, ["cuda-graphs"]),
+        (ATTENDING, ["sdpa"]),
     ],
-    ids=["resuming and unfreezing", "compile", "cuda-graphs"],
+    ids=["resuming and unfreezing", "compile", "cuda-graphs", "sdpa"],
 )
 def test_the_results_stay_the_same(tmp_path, program, fixes):
     plain, tuned = plain_and_tuned(tmp_path, program, *fixes)
