@@ -69,7 +69,8 @@ def notes(result: Result) -> list[str]:
         )
     peaks = [result[side]["peak_memory_bytes"] for side in ("before", "after")]
     if all(peaks):
-        lines.append("Peak memory goes from {} to {}.".format(*map(format_bytes, peaks)))
+        whose = "on the GPU" if result["gpu"] else "in the main process"
+        lines.append("Peak memory {} goes from {} to {}.".format(whose, *map(format_bytes, peaks)))
     if result["steps_to_break_even"] is not None:
         lines.append(
             f"Compiling has paid for itself after {result['steps_to_break_even']:,} steps."

@@ -29,12 +29,14 @@ class Fix:
     answers: tuple[str, ...] = ()  # findings
     precision: str | None = None  # to which it lowers the program's
     replaces: tuple[str, ...] = ()
+    helpers: tuple[str, ...] = ()  # the modules beside base.py that it uses
     compiles: bool = False
     adds_launches: bool = False  # so it can be slower, until they are compiled away
 
     @property
     def source(self) -> str:
-        return (project_root() / f"workloads/gpulab_hook/fixes/{self.module}.py").read_text()
+        folder = project_root() / "workloads/gpulab_hook/fixes"
+        return "\n\n".join((folder / f"{m}.py").read_text() for m in (*self.helpers, self.module))
 
 
 def _costs(cause: str) -> Callable[[Signs], bool]:
@@ -99,6 +101,7 @@ FIXES = {
         "in the loader at {}",
         "DataLoader(..., num_workers={workers})",
         answers=("input-starved",),
+        helpers=("dataset_state",),
     ),
     "pinned-memory": Fix(
         "pinned_memory",

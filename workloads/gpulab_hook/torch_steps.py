@@ -21,11 +21,18 @@ from gpulab_hook.gpu_clock import is_capturing
 from gpulab_hook.patching import harmless, hooked, is_compiling
 from gpulab_hook.step_finder import COMPILED, GRAPH, MARKS, MODULE, OPTIMIZER, Finder
 
-# Module.__call__ runs this attribute if it is set, and a saved module leaves it out. A hook on the
-# module itself would turn off fused paths, such as that of TransformerEncoderLayer.
+# Module.__call__ runs this attribute if it is set. A hook on the module itself would
+# turn off fused paths, such as that of TransformerEncoderLayer.
 CALL = "_compiled_call_impl"
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 OUR_PROFILERS = ("gpulab_hook/probes/torch_profiler.py", "gpulab_hook/live_tensors.py")
+
+
+class NotCopied(functools.partial[Any]):
+    """Is None in a copy or a pickle of the module, also if its class has its own `__getstate__`."""
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
 
 
 def attach(finder: Finder) -> None:
@@ -167,7 +174,7 @@ class Calls:
         is_candidate = "_orig_mod" not in module._modules and any(True for _ in module.parameters())
         if is_candidate and self._on_call(MODULE, id(module), own_frames=1):
             own = vars(module).get(CALL)  # as a fix sets it
-            watched = self._watched(own or module._call_impl, MODULE, id(module))
+            watched = NotCopied(self._watched(own or module._call_impl, MODULE, id(module)))
             self._modules[id(module)] = module, own, watched
             vars(module)[CALL] = watched
 

@@ -12,8 +12,8 @@ from tests.support.forking import workload_python
 pytestmark = pytest.mark.linux
 
 LOADING = """
-import functools, random, warnings, torch
-from torch.utils.data import DataLoader, Subset, get_worker_info
+import functools, random, resource, sys, warnings, torch
+from torch.utils.data import DataLoader, Subset, default_collate, get_worker_info
 class Numbers:
     scale = 1
     def __init__(self, **attributes): vars(self).update(attributes)
@@ -35,6 +35,14 @@ class Global(Numbers):
     def __getitem__(self, i): return i * length, get_worker_info() is not None
 class Homebound(Numbers):
     def value(self, i): assert not get_worker_info(); return i
+def collate(items, chance):
+    return default_collate([(i + chance.random(), where) for i, where in items])
+class Collator(Numbers):
+    def collate(self, items): return collate(items, self.chance)
+class Inner(Numbers):
+    def value(self, i): return [chance.random() for _ in "a"][0]
+class Mining(Numbers):
+    def value(self, i): return self.model.bias.item()
 def epochs(dataset, change=bool, **options):
     torch.manual_seed(0); random.seed(0)
     loader, seen = DataLoader(dataset, **{"batch_size": 50, "shuffle": True} | options), []
@@ -48,8 +56,18 @@ def epochs(dataset, change=bool, **options):
     values, from_workers = zip(*seen)
     reasons = [str(each.message) for each in told if "loader-workers" in str(each.message)]
     return values, int(torch.tensor(from_workers).float().mean() * 16), "".join(reasons)
-course, length = Numbers(scale=1), 1
+course, length, chance = Numbers(scale=1), 1, random.Random(0)
+torch.manual_seed(0)
+resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+tuned = sys.modules.get("tuned", Numbers())
+tuned.STARTING_SECONDS = 60
 print({
+    "cheap": (epochs(Numbers()), setattr(tuned, "STARTING_SECONDS", 0))[0],
+    "kept": (len([*DataLoader(Numbers())]), *epochs(Numbers())[1:]),
+    "partial": epochs(Numbers(), collate_fn=functools.partial(collate, chance=random.Random(0))),
+    "method": epochs(Numbers(), collate_fn=Collator(chance=random.Random(0)).collate),
+    "comprehension": epochs(Inner()),
+    "model": epochs(Mining(model=torch.nn.Linear(1, 1))),
     "plain": epochs(Numbers(unknown=float("nan")), lambda n: globals().update(scale=n)),
     "unbatched": epochs(Subset(Numbers(), range(8)), batch_size=None),
     "counts": epochs(Counting(counts=[0, 0])),
@@ -62,10 +80,21 @@ print({
     "course": epochs(Subset(course, range(400)), lambda n: setattr(course, "scale", 1 + (n > 3))),
     "global": epochs(Global(), lambda n: globals().update(length=1 + (n > 3))),
     "failure": epochs(Homebound()),
+    "silence": (
+        setattr(tuned, "SILENT_SECONDS", 1),
+        epochs(Numbers(), collate_fn=lambda items: (each for each in default_collate(items))),
+    )[1],
 })
 """
 # The batches out of 16 that come from workers, and the reason why no more do.
 LOADERS = {
+    "cheap": (0, ""),
+    "kept": (14, ""),
+    "partial": (0, "cannot share collate_fn.keywords['chance']"),
+    "method": (0, "cannot share collate_fn.__self__.chance"),
+    "comprehension": (0, "cannot share chance"),
+    "model": (0, "cannot share dataset.model._parameters['weight']"),
+    "silence": (0, "failed with RuntimeError"),
     "plain": (14, ""),
     "unbatched": (14, ""),
     "counts": (0, "dataset.counts changes"),
@@ -80,7 +109,7 @@ LOADERS = {
     "failure": (0, "failed with AssertionError"),
 }
 TRAINING = """
-import sys, torch
+import copy, sys, torch
 from torch import nn
 torch.manual_seed(0)
 images = torch.randn(4, 3, 8, 8)
@@ -107,11 +136,28 @@ def resumed(file, layout):
 def unfrozen(**options):
     model = new_model()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, **options)
+    model, optimizer = copy.deepcopy((model, optimizer))
     for is_trained in (False, True):
         model[0].requires_grad_(is_trained)
         train(model, optimizer)
     return weights(model)
+def set_by_hand():
+    model, table = new_model(), nn.Embedding(4, 2, sparse=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    optimizer.add_param_group({"params": table.parameters()})
+    table(torch.tensor([1])).sum().backward()
+    gradients = torch.autograd.grad(model(images).square().mean(), [*model.parameters()])
+    for weight, gradient in zip(model.parameters(), gradients):
+        turned = gradient.view(-1).view_as(weight).transpose(0, -1).contiguous()
+        weight.grad = turned.transpose(0, -1)
+    optimizer.step()
+    return weights(model) + weights(table)
+class Viewing(nn.Sequential):
+    def forward(self, x): return super().forward(x).view(len(x), -1)
 print({
+    "gradients that are set by hand, or sparse": set_by_hand(),
+    "a later model that calls view": Viewing(*new_model())(images)[0].tolist(),
+    "per sample": torch.vmap(new_model())(images[:, None]).flatten().tolist(),
     "resumed": resumed("usual.pt", torch.contiguous_format),
     "resumed from another layout": resumed("other.pt", torch.channels_last),
     "unfrozen": unfrozen(),
@@ -135,6 +181,32 @@ found["penalised"] = model[0].weight.grad
 model[0].register_forward_hook(lambda _, __, output: -output)
 found["hooked"] = model(x)
 print({name: tensor.flatten().tolist() for name, tensor in found.items()})
+"""
+COPYING = """
+import copy, dataclasses, gc, pickle, weakref, torch
+@dataclasses.dataclass
+class Result:
+    scores: torch.Tensor
+class Model(torch.nn.Linear):
+    def __getstate__(self): return vars(self)  # as Lightning's, DDP's and an LSTM's do
+    def forward(self, x): return Result(super().forward(x))
+gc.disable()
+found, x = {"alive": []}, torch.ones(1)
+for fold in range(3):
+    model = Model(1, 1, bias=False)
+    torch.nn.init.ones_(model.weight)
+    model(x)
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    torch.nn.init.zeros_(model.weight)
+    found["scores"] = [each(x).scores.detach().numpy().item() for each in (model, *copies)]
+    copies[0].cycle = [copies[0]]
+    gc.collect(1)
+    references = weakref.ref(model), weakref.ref(copies[0])
+    del model, copies
+    found["alive"].append(float(bool(references[0]())))
+    gc.collect()
+    found["alive"].append(float(bool(references[1]())))
+print(found)
 """
 ATTENDING = """
 import torch, transformers
@@ -180,8 +252,9 @@ def test_a_loader_has_workers_only_while_they_give_the_same_batches(loaded, name
         (COMPILED, ["compile"]),
         (COMPILED, ["cuda-graphs"]),
         (ATTENDING, ["sdpa"]),
+        (COPYING, ["bf16", "no-gc-collect"]),
     ],
-    ids=["resuming and unfreezing", "compile", "cuda-graphs", "sdpa"],
+    ids=["resuming and unfreezing", "compile", "cuda-graphs", "sdpa", "copying and freeing"],
 )
 def test_the_results_stay_the_same(tmp_path, program, fixes):
     plain, tuned = plain_and_tuned(tmp_path, program, *fixes)

@@ -51,6 +51,26 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+COPYING = """
+import copy, pickle, torch
+model, x = torch.nn.LSTM(2, 2), torch.ones(1, 2)  # whose class has a __getstate__ of its own
+first = model(x)[0]
+copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+torch.nn.init.zeros_(model.weight_ih_l0)
+assert all(each(x)[0].equal(first) for each in copies)
+while True:
+    model(x)
+"""
+
+
+def test_a_copy_of_a_watched_model_runs_its_own_weights(run, python):
+    Path("infer.py").write_text(COPYING)
+
+    run("python infer.py", python, passes="baseline", steps="5")
+
+    assert open_session("out").summary["steps"]["count"] == 5
+
+
 def test_how_steps_are_found(python, tmp_path):
     program = project_root() / "tests/support/programs/unedited.py"
     env = os.environ | {"PYTHONPATH": files.store("hook", hook_files())}

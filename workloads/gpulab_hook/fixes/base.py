@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import functools
 import sys
 import threading
@@ -9,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 Call = Callable[..., Any]
 
@@ -34,12 +36,18 @@ def withdraw(fix: str, changed: object, reason: str) -> None:
 
 
 def map_tensors(change: Call, values: Any) -> Any:
-    return tree_map_only(torch.Tensor, change, values)
+    def changed(leaf: Any) -> Any:
+        if dataclasses.is_dataclass(type(leaf)) and hasattr(leaf, "__dict__"):
+            vars(leaf := copy.copy(leaf)).update(map_tensors(change, vars(leaf)))
+        return change(leaf) if torch.is_tensor(leaf) else leaf
+
+    return tree_map(changed, values)
 
 
 def seldom(fix: str, function: Call, instead: Call, seconds: float = 30) -> Call:
-    """Let a line call a function once, and after that only now and then."""
+    """Let a line call a function once, and after that only now and then, or for a new model."""
     latest: dict[tuple[str, int], float] = {}
+    torch.nn.modules.module.register_module_parameter_registration_hook(lambda *_: latest.clear())
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
@@ -54,23 +62,10 @@ def seldom(fix: str, function: Call, instead: Call, seconds: float = 30) -> Call
     return call
 
 
-def compile_or_not(call: Call, **settings: Any) -> Call:
-    """Compile a model's call, but for inputs that want a gradient of their own.
-
-    Those are for a gradient penalty, and compiled code cannot be differentiated twice.
-    """
-    compiled = torch.compile(call, **settings)
+def compile_call(model: Any, **settings: Any) -> Call:
+    compiled: Call = torch.compile(model._call_impl, **settings)
     torch._dynamo.config.skip_nnmodule_hook_guards = False  # or hooks that come later are ignored
-
-    def compiled_or_not(*arguments: Any, **options: Any) -> Any:
-        tensors = filter(torch.is_tensor, [*arguments, *options.values()])
-        is_penalised = any(
-            each.requires_grad and each.is_leaf and not isinstance(each, torch.nn.Parameter)
-            for each in tensors
-        )
-        return (call if is_penalised else compiled)(*arguments, **options)
-
-    return compiled_or_not
+    return compiled
 
 
 def on_models(fix: Callable[[Any, Call], Call]) -> None:
@@ -104,14 +99,37 @@ def _fix(model: Any) -> None:
         if len(model.device_ids) > 1:  # it calls copies of its module
             return
         model = model.module
-    call = plain = model._compiled_call_impl or model._call_impl
+    call = plain = model._compiled_call_impl or _weakly(model._call_impl)
     for fix in model_fixes:
         call = fix(model, call)
 
     def fixed(*arguments: Any, **options: Any) -> Any:
-        is_exported = torch.jit.is_tracing() or torch.compiler.is_compiling()
-        return (plain if is_exported else call)(*arguments, **options)
+        is_special = _is_transformed() or any(map(_wants_gradient, [*arguments, *options.values()]))
+        return (plain if is_special else call)(*arguments, **options)
 
     if call is not plain:
-        # Module.__call__ runs this if it is set. Copies and saved models leave it out.
-        model._compiled_call_impl = fixed
+        model._compiled_call_impl = _NotCopied(fixed)  # Module.__call__ runs this if it is set
+
+
+class _NotCopied(functools.partial[Any]):
+    """Is None in a copy of the model, which would otherwise run the original's weights."""
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+def _weakly(method: Call) -> Call:
+    """So that `del model` frees the model at once."""
+    reference: Call = weakref.WeakMethod(method)
+    return lambda *arguments, **options: reference()(*arguments, **options)
+
+
+def _is_transformed() -> bool:
+    is_exported = torch.jit.is_tracing() or torch.compiler.is_compiling()
+    return bool(is_exported or torch._C._are_functorch_transforms_active())
+
+
+def _wants_gradient(value: Any) -> bool:
+    """Such an input is for a gradient penalty, and compiled code has no second derivative."""
+    is_input = torch.is_tensor(value) and not isinstance(value, torch.nn.Parameter)
+    return bool(is_input and value.requires_grad and value.is_leaf)

@@ -1,14 +1,14 @@
 # compile: models run under torch.compile.
 from typing import Any
 
-from gpulab_hook.fixes.base import Call, compile_or_not, note, on_models
+from gpulab_hook.fixes.base import Call, compile_call, note, on_models
 
 
 def compile_model(model: Any, call: Call) -> Call:
     if hasattr(model, "_orig_mod") or model._compiled_call_impl:  # the program has compiled it
         return call
     note("compile", id(model))
-    return compile_or_not(call)
+    return compile_call(model)
 
 
 on_models(compile_model)

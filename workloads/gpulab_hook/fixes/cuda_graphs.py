@@ -4,12 +4,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten
 
-from gpulab_hook.fixes.base import Call, compile_or_not, map_tensors, note, on_models
+from gpulab_hook.fixes.base import Call, compile_call, map_tensors, note, on_models
 
 
 def capture_model(model: Any, call: Call) -> Call:
     inner = getattr(model, "_orig_mod", model)  # if the program has compiled it without graphs
-    replay, latest = compile_or_not(inner._call_impl, mode="reduce-overhead"), None
+    replay, latest = compile_call(inner, mode="reduce-overhead"), None
 
     def replay_if_repeated(*arguments: Any, **options: Any) -> Any:
         """Run a call plainly if it differs from the one before.

@@ -1,35 +1,28 @@
 # loader-workers: loaders prepare batches ahead, in a worker for each spare core. A worker has only
 # a copy of the dataset, so a loader that had none does without them once its dataset changes. They
 # are not made persistent, since they would then miss any change between epochs.
-import collections
 import copy
-import dis
 import functools
-import inspect
-import io
 import itertools
 import multiprocessing
+import operator
 import os
-import sys
-import sysconfig
+import time
 import traceback
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from gpulab_hook.fixes.base import note, withdraw
+from gpulab_hook.fixes.base import map_tensors, note, withdraw
+from gpulab_hook.fixes.dataset_state import Part, fingerprint, may_be_copied, parts_of
 
 MOST_WORKERS = 16
-MOST_PARTS, FEW_ITEMS, MANY_ITEMS = 300, 8, 100_000
-# Workers would each draw the same numbers from these, or get in each other's way.
-NOT_TO_BE_COPIED = ("Random", "RandomState", "Generator", "Connection", "Cursor")
-STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-LOADING = ("__getitem__", "__getitems__", "__call__")
-CONTAINERS = (list, tuple, set, dict, collections.deque)
-SCALARS = (int, float, str, bytes, type(None))
-Part = tuple[str, Any, Any]  # a name, and the container and key by which to look its value up
+# What starting workers costs, and how long they may be silent beyond a hundred batches' time.
+STARTING_SECONDS, SILENT_SECONDS = 0.1, 30
+SMALL_BYTES = 1 << 20
+# How much of a container is compared: before each batch, and around an epoch's first.
+FEW_ITEMS, MANY_ITEMS = 8, 100_000
 
 create_loader = torch.utils.data.DataLoader.__init__
 usual_batches = torch.utils.data.DataLoader._get_iterator
@@ -65,6 +58,7 @@ class Prefetcher:
         self._ahead: Any = None
         self._parts: list[Part] = []
         self._state: list[object] = []
+        self._batch_seconds = 0.0
 
     def __iter__(self) -> "Prefetcher":
         return self
@@ -77,7 +71,8 @@ class Prefetcher:
             return next(self._here)
         if not self._parts:
             return self._first_batch()
-        if not self._has_changed(self._state, FEW_ITEMS):
+        pays = self._batch_seconds * operator.length_hint(self._here, 1000) > STARTING_SECONDS
+        if pays and not self._has_changed(self._state, FEW_ITEMS):
             try:
                 return self._batch_from_a_worker()
             except StopIteration:
@@ -91,10 +86,12 @@ class Prefetcher:
     def _first_batch(self) -> Any:
         self._parts = parts_of(self._loader)
         for name, holder, key in self._parts:
-            if isinstance(holder[key], io.IOBase) or type(holder[key]).__name__ in NOT_TO_BE_COPIED:
+            if not may_be_copied(holder[key]):
                 self._do_without(f"workers cannot share {name}")
         before = [fingerprint(part, MANY_ITEMS) for part in self._parts]
+        began = time.monotonic()
         batch = next(self._here)
+        self._batch_seconds = time.monotonic() - began
         self._has_changed(before, MANY_ITEMS)
         self._state = [fingerprint(part, FEW_ITEMS) for part in self._parts]
         return batch
@@ -105,22 +102,20 @@ class Prefetcher:
             twin = copy.copy(self._loader)
             vars(twin)["sampler" if twin.batch_sampler is None else "batch_sampler"] = indices
             twin.num_workers, twin.prefetch_factor = self._workers, 2
+            twin.timeout = SILENT_SECONDS + 100 * self._batch_seconds
             twin.generator = torch.Generator().manual_seed(self._here._base_seed)
             self._ahead = usual_batches(twin)
             note("loader-workers", id(self._loader), made_at[self._loader])
         batch = next(self._ahead)
         next(self._here._sampler_iter)
-        return batch
+        return map_tensors(unshared_if_small, batch)
 
     def _has_changed(self, before: list[object], items: int) -> bool:
-        changed = [
-            part[0] for part, old in zip(self._parts, before) if fingerprint(part, items) != old
-        ]
-        if changed:
-            self._do_without(
-                f"{changed[0]} changes during an epoch, and each would have only a copy"
-            )
-        return bool(changed)
+        for part, old in zip(self._parts, before):
+            if fingerprint(part, items) != old:
+                self._do_without(f"{part[0]} changes during an epoch, and each would have a copy")
+                return True
+        return False
 
     def _do_without(self, why: str) -> None:
         self._ahead = None
@@ -128,62 +123,10 @@ class Prefetcher:
             withdraw("loader-workers", id(self._loader), f"The loader gets no workers: {why}.")
 
 
-def parts_of(loader: Any) -> list[Part]:
-    """List what loading a batch may depend on, the nearest first."""
-    parts: list[Part] = [(name, vars(loader), name) for name in ("dataset", "collate_fn")]
-    seen = set()
-    for name, holder, key in parts:
-        if id(value := holder[key]) not in seen and len(parts) < MOST_PARTS:
-            seen.add(id(value))
-            parts += itertools.islice(inner_parts(name, value), MOST_PARTS)
-    return parts
-
-
-def inner_parts(name: str, value: Any) -> Iterator[Part]:
-    if isinstance(value, (list, tuple, dict)):
-        keys = itertools.islice(value if isinstance(value, dict) else range(len(value)), FEW_ITEMS)
-        yield from ((f"{name}[{key!r}]", value, key) for key in keys)
-    elif inspect.isfunction(value) and is_own(value.__module__):
-        used = (op.argval for op in dis.get_instructions(value) if op.opname == "LOAD_GLOBAL")
-        yield from ((key, value.__globals__, key) for key in used if key in value.__globals__)
-    elif has_settings(value.__class__):
-        for owner in (value, *(kind for kind in type(value).__mro__ if is_own(kind.__module__))):
-            attributes = getattr(owner, "__dict__", {})
-            used = (key for key in attributes if key in LOADING or not key.startswith("__"))
-            yield from ((f"{name}.{key}", attributes, key) for key in used)
-
-
-def is_own(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    is_pythons = module in sys.builtin_module_names or file.startswith(STANDARD_LIBRARY)
-    return not (is_pythons or "-packages" in file)
-
-
-@functools.cache
-def has_settings(kind: Any) -> bool:
-    """A library's own state, such as a tokenizer's cache, does not count."""
-    is_open = is_own(kind.__module__) or kind.__module__.startswith(("torch", "argparse"))
-    return is_open and not issubclass(kind, torch.Tensor)
-
-
-def fingerprint(part: Part, items: int) -> object:
-    """Return something that changes when the part does, as far as its first items show."""
-    try:
-        value = part[1][part[2]]
-    except LookupError:
-        return LookupError
-    if isinstance(value, SCALARS):
-        return [value]  # in a list, NaN equals itself
-    if isinstance(value, CONTAINERS):
-        inner = value.values() if isinstance(value, dict) else value
-        return len(value), *map(id, itertools.islice(inner, items))
-    if has_settings(value.__class__):
-        return id(value), len(getattr(value, "__dict__", ()))
-    if torch.is_tensor(value):
-        return id(value), value.is_inference() or value._version
-    if type(value).__name__ == "ndarray":
-        return id(value), value.flat[:items].tobytes()
-    return value.cache_info() if hasattr(type(value), "cache_info") else id(value)
+def unshared_if_small(tensor: Any) -> Any:
+    """Programs keep labels, and each tensor in shared memory holds a file open."""
+    is_small = tensor.layout == torch.strided and tensor.nbytes < SMALL_BYTES
+    return tensor.clone() if is_small and tensor.is_shared() else tensor
 
 
 torch.utils.data.DataLoader.__init__ = create_and_remember
