@@ -89,6 +89,24 @@ def test_more_workers_are_advised_only_where_there_are_cores_for_them(busy_cpus,
     assert (finding["id"], "more workers" in finding["advice"]) == ("input-starved", wants_workers)
 
 
+@pytest.mark.parametrize(
+    ("file", "function", "has_workers"),
+    [
+        (f"{SITE}/torch/utils/data/dataloader.py", "__next__", True),
+        ("/project/dataloader.py", "TokenDataLoader.next_batch", False),
+    ],
+)
+def test_only_pytorchs_loader_is_told_to_take_workers(file, function, has_workers):
+    frames = [*FRAMES, {"frame": 6, "caller": 1, "file": file, "function": function, "line": 6}]
+    work = [((10 * step + 6) * MS, 4 * MS) for step in range(4)]
+    trace = timeline(STEPS, work, frames=frames, samples=samples(0, 6, 6))
+
+    (finding,) = summary_of(trace=trace)["findings"]
+
+    assert (finding["id"], "num_workers" in finding["advice"]) == ("input-starved", has_workers)
+    assert ("With an `IterableDataset`" in finding["advice"]) == has_workers
+
+
 def test_one_sample_makes_no_finding_though_it_is_much_of_a_quick_step():
     sampled = [row | {"start_ns": US, "duration_ns": 200 * US} for row in samples(0, 1, 2)[:1]]
     marks = [STEPS[0], ("step", 0, 400 * US)]

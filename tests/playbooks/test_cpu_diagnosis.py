@@ -62,6 +62,28 @@ def test_a_slow_loader_is_named_at_its_workers_line(diagnose):
     assert "CPU time" in Path("out/report.html").read_text()
 
 
+@pytest.mark.parametrize("is_iterable", [True, False])
+def test_advice_for_workers_says_how_they_could_change_the_samples(diagnose, is_iterable):
+    summary, _ = diagnose(f"""
+        class Rows:
+            def __len__(self):
+                return 1000
+            def __getitem__(self, index):
+                time.sleep(0.05)
+                return torch.ones(8)
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(Rows())
+        for x in torch.utils.data.DataLoader(Stream() if {is_iterable} else Rows()):
+            train(x)
+    """)
+
+    advice = summary["findings"][0]["advice"]
+    assert "num_workers" in advice and "its own copy of the dataset" in advice
+    assert ("The dataset is an `IterableDataset`" in advice) == is_iterable
+    assert ("get_worker_info" in advice) == is_iterable
+
+
 def test_a_loader_that_is_started_again_in_each_step_is_not_given_workers(diagnose):
     summary, line = diagnose("""
         loader = torch.utils.data.DataLoader(torch.ones(1_000_000, 8), shuffle=True)

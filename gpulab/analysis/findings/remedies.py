@@ -3,7 +3,7 @@
 import itertools
 import re
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gpulab.analysis import causes
@@ -11,11 +11,8 @@ from gpulab.analysis.causes import Charge
 from gpulab.analysis.findings.case import Case
 from gpulab.analysis.names import CUDNN_ATTENTION
 from gpulab.errors import INVOKE
-from gpulab.units import format_share
 
 Costs = Mapping[Charge, float]
-SATURATED = 0.85
-CROWDED = 0.25
 SEE_THE_CPU = (
     f"Record the program with `{INVOKE} profile`, which samples what the CPU does, or with "
     "torch.profiler's `with_stack=True`. The timeline shows the longest gap."
@@ -25,13 +22,6 @@ SEE_THE_SERVER = (
     "of the model: scheduling, preparing inputs or processing outputs. vLLM's `--async-scheduling` "
     "and SGLang's overlap scheduler do that while the GPU works."
 )
-ADD_WORKERS = (
-    "Prepare batches ahead, in other processes: `DataLoader(num_workers=N, pin_memory=True, "
-    "persistent_workers=True)`."
-)
-LESS_WORK = "Make that line cheaper, or do its work once, beforehand."
-STARTS_WORKERS = r"MultiProcessing.*__init__|_shutdown_workers"
-SHUFFLES = r"utils/data/(sampler|distributed)\.py \S*Sampler\.__iter__"
 RECOMPILES = """
 SELECT detail, stack FROM {0}.events
 WHERE kind = 'compile' AND detail <> '' ORDER BY start_ns DESC LIMIT 1
@@ -46,61 +36,9 @@ class Remedy(NamedTuple):
     blamed: Costs | None = None  # if only some of the costs are at the line to change
 
 
-def for_input(case: Case, costs: Costs) -> Remedy:
-    busy, cpus = _cpu_load(case)
-    whose = "lab" if case.session.manifest.lab else "host"
-    larger = case.hardware.larger_machine or "a machine with more CPUs"
-    is_full = busy >= SATURATED * cpus > 0
-    load = f"Meanwhile {busy:.1f} of {cpus:g} CPUs are busy." if cpus else ""
-    if is_full:
-        load = f"Meanwhile the {whose}'s CPUs are full: {busy:.1f} of its {cpus:g} are busy."
-    no_room = f"{LESS_WORK} More workers need more cores: use {larger}."
-    own = (charge for charge in costs if not charge.detail.endswith("elsewhere"))
-    restarts = {charge.occasion for charge in own if _passes(case, charge, STARTS_WORKERS)}
-    shuffling = {c: ns for c, ns in costs.items() if _passes(case, c, SHUFFLES, frames=1)}
-    if _share(costs, lambda charge: charge in shuffling) > 0.5 and _in_most_steps(case, shuffling):
-        return Remedy(
-            "Make the loader's iterator once, and not with `next(iter(loader))` in the loop.",
-            "The loader shuffles its dataset again in most steps.",
-        )
-    if _share(costs, lambda charge: charge.occasion in restarts) > 0.5:
-        if _in_most_steps(case, (charge for charge in costs if charge.occasion in restarts)):
-            return Remedy(
-                "If that line calls `next(iter(loader))`, make the iterator once, and otherwise "
-                "keep the workers with `persistent_workers=True`.",
-                "The loader starts its workers again in most steps.",
-            )
-        again = "The loader starts its workers again for each epoch."
-        return Remedy("Keep the workers: `DataLoader(persistent_workers=True)`.", again)
-    if _share(costs, lambda charge: charge.detail.endswith("elsewhere")) > 0.5:
-        queued = _share(costs, lambda charge: charge.detail.startswith("core"))
-        if queued > CROWDED:
-            crowded = f"The workers wait for a core for {format_share(queued)} of their time."
-            return Remedy(no_room, crowded)
-        advice = no_room if is_full else f"{LESS_WORK} Or add workers."
-        if busy < cpus / 2:
-            advice = "Give the loader more workers (`num_workers`), or make that line cheaper."
-        return Remedy(advice, f"That is in the loader's workers. {load}")
-    if _share(costs, lambda c: c.detail != "inferred" and bool(c.stack)) > 0.5:
-        if _share(costs, lambda charge: _passes(case, charge, "MultiProcessing")) > 0.5:
-            if is_full:
-                return Remedy(f"Give the loader less to do for each batch, or use {larger}.", load)
-            return Remedy("Give the loader more workers, or less to do for each batch.", load)
-        if _share(costs, lambda charge: _passes(case, charge, r"DataLoader|dataloader\.py")) > 0.5:
-            return Remedy(f"{ADD_WORKERS} Or make that line cheaper.", "The loader has no workers.")
-        return Remedy(f"{LESS_WORK} Or prepare batches ahead, in another thread or process.")
-    if is_full:
-        return Remedy(
-            "Give the loader workers (`num_workers=N`) if it has none, and otherwise move to "
-            f"{larger}. PyTorch's own threads can keep every CPU busy for nothing.",
-            load,
-        )
-    return Remedy(f"{ADD_WORKERS} If it has workers, add more, or decode on the GPU.", load)
-
-
 def for_slow_code(case: Case, costs: Costs) -> Remedy:
     has_cudnn = any(re.search(CUDNN_ATTENTION, row["name"] or "") for row in case.kernels)
-    if has_cudnn and _share(costs, lambda charge: _is_in_attention(case, charge)) > 0.5:
+    if has_cudnn and share(costs, lambda charge: _is_in_attention(case, charge)) > 0.5:
         return Remedy(
             "Turn cuDNN's attention off with `torch.backends.cuda.enable_cudnn_sdp(False)`, or "
             "pad the inputs to a few lengths.",
@@ -109,16 +47,16 @@ def for_slow_code(case: Case, costs: Costs) -> Remedy:
     if case.is_serving:
         return Remedy(SEE_THE_SERVER)
     where = "on the GPU or in another process" if case.work.lanes else "in another process"
-    if case.budget.schema == "torch" and _share(costs, lambda charge: not charge.detail) > 0.5:
+    if case.budget.schema == "torch" and share(costs, lambda charge: not charge.detail) > 0.5:
         # That profiler cannot tell a call that computes from one that sleeps.
         return Remedy(f"Make that line work or wait less, run it less often, or run it {where}.")
     return Remedy(f"Vectorise that code, run it only every few steps, or run it {where}.")
 
 
 def for_blocking(case: Case, costs: Costs) -> Remedy:
-    if _share(costs, lambda charge: charge.cause == causes.SLEEP) > 0.5:
+    if share(costs, lambda charge: charge.cause == causes.SLEEP) > 0.5:
         return Remedy("Remove the sleep, or wait in another thread.", "It sleeps.")
-    if _share(costs, lambda charge: charge.cause == causes.IO) > 0.5:
+    if share(costs, lambda charge: charge.cause == causes.IO) > 0.5:
         advice = "Do that less often, or in another thread while the step goes on."
         return Remedy(advice, "It waits for a file, a pipe or the network.")
     return Remedy(
@@ -142,7 +80,7 @@ def for_checkpoints(case: Case, costs: Costs) -> Remedy:
 
 
 def for_collections(case: Case, costs: Costs) -> Remedy:
-    if _share(costs, lambda charge: charge.detail == "explicit") > 0.5:
+    if share(costs, lambda charge: charge.detail == "explicit") > 0.5:
         return Remedy("Take `gc.collect()` out of the loop. A tensor is freed without it.")
     return Remedy(
         "Call `gc.freeze()` once the model and data are loaded, so that collections pass over "
@@ -158,22 +96,22 @@ def for_recompiles(case: Case, costs: Costs) -> Remedy:
         "Keep what the compiled function depends on the same from step to step: pad to a few "
         "shapes, pass numbers as tensors, and compile once, outside the loop."
     )
-    if _share(costs, lambda charge: _passes(case, charge, "torch/_")) > 0.5:
+    if share(costs, lambda charge: passes(case, charge, "torch/_")) > 0.5:
         advice += " `torch.compile(dynamic=True)` lets shapes vary."
     return Remedy(advice, reason and f"The latest reason: `{reason.replace('`', '')}`.")
 
 
 def for_allocations(case: Case, costs: Costs) -> Remedy:
-    emptying = {c: ns for c, ns in costs.items() if _passes(case, c, " empty_cache$")}
+    emptying = {c: ns for c, ns in costs.items() if passes(case, c, " empty_cache$")}
     if emptying:
         advice = (
             "Take `torch.cuda.empty_cache()` out of the loop. It waits for the GPU, and the next "
             "step must get the same memory back from the driver."
         )
         return Remedy(advice, blamed=emptying)
-    if _share(costs, lambda charge: "Host" in charge.detail) > 0.5:
+    if share(costs, lambda charge: "Host" in charge.detail) > 0.5:
         return Remedy("Pin one buffer once and reuse it, or let the loader pin its batches.")
-    if _share(costs, lambda charge: "Free" in charge.detail or not charge.detail) > 0.1:
+    if share(costs, lambda charge: "Free" in charge.detail or not charge.detail) > 0.1:
         return Remedy(
             "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, or use less memory. An "
             "allocator that runs out gives back all that it has cached, and tries again."
@@ -199,8 +137,7 @@ def for_the_gil(case: Case, costs: Costs) -> Remedy:
 
 
 def for_cores(case: Case, costs: Costs) -> Remedy:
-    busy, cpus = _cpu_load(case)
-    larger = case.hardware.larger_machine or "a machine with more CPUs"
+    busy, cpus = cpu_load(case)
     if 0 < busy < cpus / 2:
         return Remedy(
             "Let the program use more cores: check `taskset`, `sched_setaffinity` and any CPU "
@@ -209,35 +146,25 @@ def for_cores(case: Case, costs: Costs) -> Remedy:
         )
     return Remedy(
         "Run fewer threads and workers (`OMP_NUM_THREADS`, `num_workers`), stop what else runs on "
-        f"the host, or use {larger}."
+        f"the host, or use {larger_machine(case)}."
     )
 
 
-def is_confined(case: Case, costs: Costs) -> bool:
-    """Say whether a loader's workers mostly wait for a core, while most cores are idle."""
-    in_workers = {c: ns for c, ns in costs.items() if c.detail.endswith("elsewhere")}
-    if _share(in_workers, lambda charge: charge.detail.startswith("core")) <= 0.5:
-        return False
-    busy, cpus = _cpu_load(case)
-    return 0 < busy < cpus / 2
+def larger_machine(case: Case) -> str:
+    return case.hardware.larger_machine or "a machine with more CPUs"
 
 
-def _cpu_load(case: Case) -> tuple[float, float]:
+def cpu_load(case: Case) -> tuple[float, float]:
     """Return how many CPUs were busy, and how many there are. Both are 0 if that is not known."""
     rows = [row for row in case.samples("cpu_load") if row["cpus"] and row["busy_cpus"]]
     busy, cpus = (statistics.fmean([r[k] for r in rows] or [0]) for k in ("busy_cpus", "cpus"))
     return busy, cpus
 
 
-def _passes(case: Case, charge: Charge, pattern: str, frames: int | None = None) -> bool:
+def passes(case: Case, charge: Charge, pattern: str, frames: int | None = None) -> bool:
     """Say whether a frame of the stack matches, or one of so many innermost `frames`."""
     looked_at = itertools.islice(case.budget.sources.outwards(charge.stack), frames)
     return any(re.search(pattern, f"{frame['file']} {frame['function']}") for frame in looked_at)
-
-
-def _in_most_steps(case: Case, charges: Iterable[Charge]) -> bool:
-    steps = len({charge.occasion for charge in charges})
-    return steps > max(1, 0.8 * case.budget.steps_of_a_process)
 
 
 def _is_in_attention(case: Case, charge: Charge) -> bool:
@@ -246,5 +173,5 @@ def _is_in_attention(case: Case, charge: Charge) -> bool:
     return bool(frame and re.search("sdpa|multi_head_attention_forward", frame["function"] or ""))
 
 
-def _share(costs: Costs, test: Callable[[Charge], bool]) -> float:
+def share(costs: Costs, test: Callable[[Charge], bool]) -> float:
     return sum(ns for charge, ns in costs.items() if test(charge)) / max(1, sum(costs.values()))

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpulab.analysis import causes
 from gpulab.analysis.causes import Charge
-from gpulab.analysis.findings import remedies
+from gpulab.analysis.findings import loaders, remedies
 from gpulab.analysis.findings.case import Case, Finding, rule
 from gpulab.analysis.findings.remedies import Costs, Remedy
 from gpulab.analysis.sources import own_line, place
@@ -49,7 +49,7 @@ STALLS = {
         [causes.DATA],
         "The step waits for its input",
         "a batch is loaded",
-        remedies.for_input,
+        loaders.remedy,
         tries=["workers=cpus", "pinned=on"],
     ),
     "cpu-bound": Stall(
@@ -153,7 +153,7 @@ for name, each in STALLS.items():
 
 def _costs(case: Case, stall: Stall, all_costs: Costs) -> Costs:
     """Choose a stall's costs. The GPU work that a side job launches would go with it."""
-    is_confined, is_loading = remedies.is_confined(case, all_costs), _is_mostly_loading(all_costs)
+    is_confined, is_loading = loaders.is_confined(case, all_costs), _is_mostly_loading(all_costs)
     costs = {}
     for charge, ns in all_costs.items():
         cause = charge.cause
