@@ -25,8 +25,8 @@ from playbooks.trials.interruption import explaining_ctrl_c
 from playbooks.trials.search import Search, Trial
 from playbooks.trials.speed_ups import FinalRounds
 from playbooks.trials.versions import Version, Versions
-from playbooks.tuning import agreement, fix_file
-from playbooks.tuning.fixes import FIXES, MOST_WORKERS
+from playbooks.tuning import agreement, fix_file, instructions
+from playbooks.tuning.fixes import FIXES
 from playbooks.tuning.signs import Signs
 
 FORMAT_VERSION = 1
@@ -118,9 +118,7 @@ def _row(search: Search, name: str, trial: Trial) -> Row:
     fix, is_kept = FIXES[name], name in search.best.fixes
     proved = trial.version.agreement or (search.best.agreement if is_kept else None)
     replaced_by = [other for other in search.best.fixes if name in FIXES[other].replaces]
-    host, places = search.signs.session.manifest.host, _places(name, trial.version)
-    where = " and ".join(f"{place['file']}:{place['line']}" for place in places)
-    workers = min(MOST_WORKERS, max(2, (host.cpus if host else 1) - 1))
+    places = _places(name, trial.version)
     return {
         "id": name,
         "title": fix.title,
@@ -132,19 +130,21 @@ def _row(search: Search, name: str, trial: Trial) -> Row:
         "reason": None if is_kept else trial.reason or f"{''.join(replaced_by)} takes its place.",
         "lowers_precision": bool(fix.precision),
         "answers": list(fix.answers),
-        "source": next(iter(places), None),
-        "where": fix.where.format(where or "its line"),
-        "lines": fix.lines.format(
-            workers=workers, device="cuda" if search.signs.has_gpu else "cpu"
-        ),
+        "source": next((place.source for place in places), None),
+        **instructions.for_fix(fix, places, trial.version.chosen),
     }
 
 
-def _places(name: str, version: Version) -> list[Place]:
+def _places(name: str, version: Version) -> list[instructions.Applied]:
     if not (applied := version.applied.get(name)):
         return []
     shown = Sources(open_session(version.folders[-1])).shown
-    return [Place(file=shown(file), line=line, function=within) for file, line, within in applied]
+    return [
+        instructions.Applied(
+            Place(file=shown(at["file"]), line=at["line"], function=at["function"]), at["through"]
+        )
+        for at in applied
+    ]
 
 
 def _side(version: Version, signs: Signs, step_ns: float) -> Row:

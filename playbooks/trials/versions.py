@@ -43,6 +43,7 @@ class Version:
     folders: list[Path] = field(default_factory=list)  # the sessions of those
     applied: dict[str, Any] = field(default_factory=dict)  # where each fix changed something
     withdrawn: dict[str, str] = field(default_factory=dict)  # why one left something alone
+    chosen: dict[str, Any] = field(default_factory=dict)  # the settings that the fixes took
     first_start_up_ns: float = 0  # all of its first run but the measured steps, with cold caches
     run_seconds: float = 0  # of its latest run, from start to end
     agreement: Agreement | None = None
@@ -66,6 +67,7 @@ class Version:
             probed = json.loads(path.read_bytes())
             self.applied |= probed.get("fixes", {})
             self.withdrawn |= probed.get("withdrawn", {})
+            self.chosen |= probed.get("chosen", {})
         self.runs.append(timed)
         self.folders.append(session.folder)
         return timed

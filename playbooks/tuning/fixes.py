@@ -14,7 +14,6 @@ from playbooks.tuning.signs import Signs
 
 # The largest relative error of rounding to each precision.
 ROUNDING = {"float32": 2**-23, "tf32": 2**-11, "float16": 2**-11, "bfloat16": 2**-8}
-MOST_WORKERS = 16  # as in the fix
 WORTH_TRYING = 0.03  # of a step
 
 
@@ -26,6 +25,7 @@ class Fix:
     took_effect: Callable[[Signs, Signs], object]  # given the profiles before and after
     where: str  # with `{}` for the lines at which it was applied
     lines: str
+    in_trainer: str = ""  # the same, among the arguments of Hugging Face's Trainer
     answers: tuple[str, ...] = ()  # findings
     precision: str | None = None  # to which it lowers the program's
     replaces: tuple[str, ...] = ()
@@ -100,6 +100,7 @@ FIXES = {
         lambda before, after: after.has_frame("_worker_loop"),
         "in the loader at {}",
         "DataLoader(..., num_workers={workers})",
+        in_trainer="dataloader_num_workers={workers}",
         answers=("input-starved",),
         helpers=("dataset_state",),
     ),
@@ -110,6 +111,7 @@ FIXES = {
         lambda before, after: after.pageable_ns < before.pageable_ns / 2,
         "in the loader at {}",
         "DataLoader(..., pin_memory=True)",
+        in_trainer="dataloader_pin_memory=True",
         answers=("pageable-copies",),
     ),
     "fused-optimizer": Fix(
@@ -121,6 +123,7 @@ FIXES = {
         _has_more(FUSED),
         "with one more argument for the optimizer at {}",
         "fused=True",
+        in_trainer='optim="adamw_torch_fused"  # only in place of "adamw_torch"',
         answers=("unfused-optimizer",),
     ),
     "sdpa": Fix(
@@ -178,8 +181,10 @@ FIXES = {
         ),
         lambda before, after: after.precision == "bfloat16" or after.works_otherwise_than(before),
         "around the model's call at {}",
-        'with torch.autocast("{device}", torch.bfloat16):\n    outputs = model(...)\n'
+        'with torch.autocast("{device}", torch.bfloat16):  # never around the optimizer\'s step\n'
+        "    outputs = model(...)\n"
         "outputs = outputs.float()  # or each tensor in them",
+        in_trainer="bf16=True",
         answers=("tensor-cores-unused", "memory-bound"),
         precision="bfloat16",
         adds_launches=True,

@@ -51,7 +51,7 @@ for _ in range(3):
     made = maker(torch.ones(1, 2))
     judge(made).backward()
 from gpulab_hook import tuned
-print({fix: [place[1] for place in places] for fix, places in tuned.applied().items()})
+print({fix: [place["line"] for place in places] for fix, places in tuned.applied().items()})
 """
 
 
@@ -66,6 +66,26 @@ def test_each_model_and_each_optimizer_that_was_changed_has_its_line(tmp_path):
     lines = printed([tmp_path / "gan.py"], "bf16", "fused-optimizer")
 
     assert lines == "{'fused-optimizer': [3, 4], 'bf16': [6, 7]}\n"
+
+
+def test_a_model_that_a_library_calls_has_the_programs_line_and_that_library(tmp_path):
+    report = "from gpulab_hook import tuned\nprint(tuned.applied()['bf16'][0]['through'][0])"
+    (tmp_path / "ask.py").write_text(GENERATING + report)
+
+    *_, through = printed([tmp_path / "ask.py"], "bf16").splitlines()
+
+    assert through == "transformers/generation/utils.py"
+
+
+def test_the_workers_to_paste_are_those_that_a_rank_really_took(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    program = """import os, torch
+os.sched_getaffinity = lambda _: range(32)
+next(iter(loader := torch.utils.data.DataLoader(range(9), num_workers=1)))
+from gpulab_hook import tuned
+print(loader.num_workers, tuned.chosen())"""
+
+    assert printed(["-c", program], "loader-workers") == "3 {'workers': 3}\n"
 
 
 def test_only_a_call_like_the_one_before_is_compiled():

@@ -19,6 +19,7 @@ Call = Callable[..., Any]
 applied: dict[str, dict[object, traceback.StackSummary]] = {}
 MOST_NOTES = 8
 withdrawn: dict[str, str] = {}  # why a fix has left something alone after all
+chosen: dict[str, object] = {}  # settings that depend on the machine
 # Each is given a model and the function that calls it, and returns a function to use instead.
 model_fixes: list[Callable[[Any, Call], Call]] = []
 

@@ -3,7 +3,7 @@ from typing import Any
 
 import torch
 
-from gpulab_hook.fixes.base import Call, map_tensors, note, on_models
+from gpulab_hook.fixes.base import Call, chosen, map_tensors, note, on_models
 
 
 def autocast_model(model: Any, call: Call) -> Call:
@@ -11,6 +11,7 @@ def autocast_model(model: Any, call: Call) -> Call:
     if weight.dtype != torch.float32:
         return call
     note("bf16", id(model))
+    chosen["device"] = weight.device.type
 
     def restore(tensor: Any) -> Any:
         return tensor.float() if tensor.dtype == torch.bfloat16 else tensor

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from gpulab_hook.fixes.base import map_tensors, note, withdraw
+from gpulab_hook.fixes.base import chosen, map_tensors, note, withdraw
 from gpulab_hook.fixes.dataset_state import Part, fingerprint, may_be_copied, parts_of
 
 MOST_WORKERS = 16
@@ -41,7 +41,7 @@ def create_and_remember(loader: Any, *arguments: Any, **options: Any) -> None:
 def batches_from_workers(loader: Any) -> Any:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    workers = min(MOST_WORKERS, max(2, share - 1))
+    workers = chosen["workers"] = min(MOST_WORKERS, max(2, share - 1))
     if loader in made_at and not loader.num_workers:
         return Prefetcher(loader, workers)
     if loader in made_at and loader.num_workers < workers:

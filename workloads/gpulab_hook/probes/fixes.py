@@ -6,4 +6,4 @@ from gpulab_hook.probes import BaseProbe, Results
 
 class Probe(BaseProbe):
     def stop(self) -> Results:
-        return {"fixes": tuned.applied(), "withdrawn": tuned.withdrawn()}
+        return {"fixes": tuned.applied(), "withdrawn": tuned.withdrawn(), "chosen": tuned.chosen()}

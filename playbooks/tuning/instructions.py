@@ -1,0 +1,37 @@
+"""What a user must write to keep a fix, and where."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from gpulab.session.summary_format import Place
+from playbooks.tuning.fixes import Fix
+
+TRAINER = "transformers/trainer.py"
+IN_TRAINER = "in the TrainingArguments of the Trainer that runs at {}"
+UNCHOSEN = {"workers": "N", "device": "cuda"}  # for a fix that changed nothing
+
+
+class Applied(NamedTuple):
+    source: Place  # the program's own line
+    through: Sequence[str]  # the files of libraries that it called, outermost first
+
+
+def for_fix(fix: Fix, places: Sequence[Applied], chosen: Mapping[str, object]) -> dict[str, str]:
+    """The Trainer's loader, optimizer and call of the model are not the user's to edit."""
+    in_trainer = [place for place in places if fix.in_trainer and TRAINER in place.through]
+    own = " and ".join(_line(each) + _library(each) for each in places if each not in in_trainer)
+    edits = [(IN_TRAINER.format(_line(in_trainer[0])), fix.in_trainer)] if in_trainer else []
+    if own or not edits:
+        edits.append((fix.where.format(own or "its line"), fix.lines))
+    return {
+        "where": ", and ".join(where for where, _ in edits),
+        "lines": "\n".join(lines for _, lines in edits).format_map({**UNCHOSEN, **chosen}),
+    }
+
+
+def _line(place: Applied) -> str:
+    return "{file}:{line}".format_map(place.source)
+
+
+def _library(place: Applied) -> str:
+    return f" (inside {place.through[0].partition('/')[0]})" if place.through else ""
