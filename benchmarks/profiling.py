@@ -1,7 +1,6 @@
 """Runs `invoke profile` or `invoke tune` for a benchmark."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -21,23 +20,13 @@ def invoke(
     flags += ("--host=local", f"--python={python}", f"--command={command}", f"--out={out}")
     if on:
         flags += (f"--env=PYTHONPATH={PYTHONPATH}",)
+    argv = [sys.executable, "-m", "invoke", "--search-root", project_root(), task, *flags, "--json"]
     with (log := out.with_suffix(".log")).open("w") as progress:
-        done = subprocess.run(
-            [
-                sys.executable,
-                "-m",
-                "invoke",
-                "--search-root",
-                project_root(),
-                task,
-                *flags,
-                "--json",
-            ],
-            cwd=cwd,
-            env=os.environ | (on.variables(out.name) if on else {}),
-            stdout=subprocess.PIPE,
-            stderr=progress,
+        options: dict[str, Any] = {"cwd": cwd, "stdout": subprocess.PIPE, "stderr": progress}
+        process = (
+            on.start(out.name, argv, {}, **options) if on else subprocess.Popen(argv, **options)
         )
-    if done.returncode:
+        printed, _ = process.communicate()
+    if process.returncode:
         raise GpulabError(f"`{task}` failed on {out.name}.", NEEDS, last_lines(log.read_text()))
-    return json.loads(done.stdout)
+    return json.loads(printed)

@@ -8,10 +8,12 @@ import contextlib
 import os
 import signal
 import socket
+import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from gpulab.project import project_root
 
@@ -27,11 +29,16 @@ class Machine:
         self.address = f"gpulab-bench-{os.getpid()}"
         self.paused_seconds = 0.0
         self._folder = folder
+        self._no_newcomers = threading.Lock()
 
-    def variables(self, job: str) -> dict[str, str]:
-        """Return what makes a process, and all that it starts, a part of this job."""
+    def start(
+        self, job: str, argv: Sequence[Any], env: dict[str, str], **options: Any
+    ) -> subprocess.Popen[bytes]:
+        """Start a process of this job. That waits while any job is timed, or it would not pause."""
         (locks := self._folder / f"{job}.locks").mkdir(exist_ok=True)
-        return {SOCKET: self.address, JOB: job, "GPULAB_LOCKS": str(locks)}
+        member = {SOCKET: self.address, JOB: job, "GPULAB_LOCKS": str(locks)}
+        with self._no_newcomers:
+            return subprocess.Popen(argv, env=os.environ | env | member, **options)
 
     def serve(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):  # it has been shut down
@@ -45,17 +52,18 @@ class Machine:
     @contextlib.contextmanager
     def _quiet_for(self, job: bytes) -> Iterator[None]:
         """Pause the job too at first, so that its loader gains no head start."""
-        began, paused = time.monotonic(), dict[int, bytes]()
-        try:
-            while started := {pid: of for pid, of in self._processes() if pid not in paused}:
-                paused |= started
-                _send(signal.SIGSTOP, list(started))
-            time.sleep(DRAIN_SECONDS)
-            _send(signal.SIGCONT, [pid for pid, of in paused.items() if of == job])
-            yield
-        finally:
-            _send(signal.SIGCONT, list(paused))
-            self.paused_seconds += time.monotonic() - began
+        with self._no_newcomers:
+            began, paused = time.monotonic(), dict[int, bytes]()
+            try:
+                while started := {pid: of for pid, of in self._processes() if pid not in paused}:
+                    paused |= started
+                    _send(signal.SIGSTOP, list(started))
+                    time.sleep(DRAIN_SECONDS)
+                _send(signal.SIGCONT, [pid for pid, of in paused.items() if of == job])
+                yield
+            finally:
+                _send(signal.SIGCONT, list(paused))
+                self.paused_seconds += time.monotonic() - began
 
     def _processes(self) -> Iterator[tuple[int, bytes]]:
         for path in Path("/proc").glob("[0-9]*/environ"):

@@ -1,11 +1,9 @@
 """Tunes each public program, then times it without gpulab: plain, with the file, and by hand."""
 
-import os
 import re
 import shlex
 import shutil
 import statistics
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -70,9 +68,10 @@ class Job:
 
     def _run(self, code: Path, env: dict[str, str], number: int) -> int:
         job = f"{self.program.name}-{code.name}-{number}"
-        env = {**os.environ, **env, **self.machine.variables(job)}
         with (log := code / f"{number}.log").open("w") as output:
-            subprocess.run(self.command, cwd=code, env=env, stdout=output, stderr=output)
+            self.machine.start(
+                job, self.command, env, cwd=code, stdout=output, stderr=output
+            ).wait()
         if not (timed := re.search(r"^stopwatch: (\d+)", log.read_text(), re.MULTILINE)):
             problem = f"{self.program.name} failed, as {code.name}."
             raise GpulabError(problem, profiling.NEEDS, last_lines(log.read_text()))

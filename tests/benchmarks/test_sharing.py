@@ -1,34 +1,36 @@
 """Jobs that share a machine."""
 
-import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
 
 from benchmarks.sharing import PYTHONPATH, shared_machine
 
-ASKING = "import bench_quiet; bench_quiet.begin(); print(flush=True); input()"
+pytestmark = pytest.mark.linux
+
+WAITING = "print(flush=True); input()"
+ASKING = f"import bench_quiet; bench_quiet.begin(); {WAITING}"
+PIPES = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
 
 
 def is_paused(process):
     return Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
 
 
-@pytest.mark.linux
-def test_only_other_jobs_are_paused_and_they_go_on_if_the_one_that_asked_is_killed(tmp_path):
-    def start(program, variables):
-        env = os.environ | variables | {"PYTHONPATH": PYTHONPATH}
-        pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
-        return subprocess.Popen([sys.executable, "-c", program], env=env, **pipes)
+def start(machine, job, program):
+    return machine.start(job, [sys.executable, "-c", program], {"PYTHONPATH": PYTHONPATH}, **PIPES)
 
+
+def test_only_other_jobs_are_paused_and_they_go_on_if_the_one_that_asked_is_killed(tmp_path):
     with shared_machine(tmp_path) as machine:
-        jobs = (machine.variables("other"), machine.variables("timed"), {})
-        waiting = [start("print(flush=True); input()", variables) for variables in jobs]
+        waiting = [start(machine, job, WAITING) for job in ("other", "timed")]
+        waiting.append(subprocess.Popen([sys.executable, "-c", WAITING], **PIPES))
         for process in waiting:
             process.stdout.readline()
-        with start(ASKING, machine.variables("timed")) as asking:
+        with start(machine, "timed", ASKING) as asking:
             asking.stdout.readline()
             paused = list(map(is_paused, waiting))
             asking.kill()
@@ -36,3 +38,15 @@ def test_only_other_jobs_are_paused_and_they_go_on_if_the_one_that_asked_is_kill
             process.communicate(b"\n", timeout=20)
 
     assert paused == [True, False, False]
+
+
+def test_no_job_starts_while_another_is_timed(tmp_path):
+    with shared_machine(tmp_path) as machine, ThreadPoolExecutor() as pool:
+        with start(machine, "timed", ASKING) as asking:
+            asking.stdout.readline()
+            newcomer = pool.submit(start, machine, "new", WAITING)
+            started_meanwhile = wait([newcomer], timeout=0.5).done
+            asking.kill()
+        printed, _ = newcomer.result(timeout=20).communicate(b"\n", timeout=20)
+
+    assert not started_meanwhile and printed == b"\n"
