@@ -122,10 +122,11 @@ def summary(outcomes: dict[str, Outcome | str]) -> Result:
     done = [outcome for outcome in outcomes.values() if isinstance(outcome, Outcome)]
     if len(done) < len(outcomes):
         return rows
-    inside = sum(outcome.is_inside_interval for outcome in done)
+    # Where nothing was handed over, the gain is 1 on both sides and proves nothing.
+    inside = [outcome.is_inside_interval for outcome in done if outcome.tuned["file"]]
     return {
         "geometric_mean_gain": f"{statistics.geometric_mean(o.gain for o in done):.2f}x",
-        "inside_the_printed_interval": f"{inside} of {len(done)}",
+        "inside_the_printed_interval": f"{sum(inside)} of {len(inside)}",
     } | rows
 
 

@@ -2,6 +2,7 @@
 
 While there is time to spare, each fix is settled and proved as it is tried. Otherwise it gets one
 run, and the fixes are proved together and timed together, so that the slow ones get their turn.
+Time that is left goes to those that one run left in doubt.
 """
 
 import time
@@ -44,6 +45,12 @@ class Trial:
     before: Version
     estimate: Estimate | None = None
     reason: str | None = None  # why it was not kept
+    is_repeat: bool = False
+
+    @property
+    def is_in_doubt(self) -> bool:
+        is_close = self.estimate and self.estimate.ratio < 1 + NOISE_OF_A_RUN
+        return bool(is_close and self.reason == NO_FASTER and not self.is_repeat)
 
 
 @dataclass
@@ -68,7 +75,7 @@ class Search:
                 self.best = self.best if trial.reason else trial.version
                 self._waiting = list(filter(self._is_worth_trying, self._waiting))
             if self.best is began_with:
-                break
+                continue
             self._drop_what_waited_for_the_compiler(began_with)
             if self.best is not began_with:
                 self._prove_round(began_with)
@@ -82,10 +89,12 @@ class Search:
         return bool(self._waiting)
 
     def _is_worth_trying(self, name: str) -> bool:
-        """Try a fix again if it gained too little, and the step has since halved or compiled."""
+        """Try a fix again if there is now time for turns, or the step has halved or compiled."""
         if any(name == kept or name in FIXES[kept].replaces for kept in self.best.fixes):
             return False
         if not (trial := self.trials.get(name)):
+            return True
+        if trial.is_in_doubt and self._has_time_to_spare(1 + _runs_in_turns(name)):
             return True
         was_no_faster = trial.reason in (SLOWER, UNCLEAR, NO_FASTER)
         has_halved = self.best.runs[-1].mean_step_ns < trial.before.runs[-1].mean_step_ns / 2
@@ -94,6 +103,7 @@ class Search:
 
     def _try(self, name: str) -> Trial:
         trial = Trial(Version(fixes.with_fix(self.best.fixes, name)), self.best)
+        trial.is_repeat = name in self.trials
         try:
             trial.reason = self._why_no_time(name) or self._why_not_faster(name, trial)
             is_the_only_doubt = self.best is self.versions.original or self.best.agreement
@@ -124,8 +134,7 @@ class Search:
             for run in (self.best.runs[-1], first)
         )
         trial.estimate = estimate = estimate_of(judge(before, after))
-        runs_in_turns = 2 * TRIAL_LOOKS[0] + COMPILING_RUNS * FIXES[name].compiles
-        if estimate.verdict == "unclear" and self._has_time_to_spare(runs_in_turns):
+        if estimate.verdict == "unclear" and self._has_time_to_spare(_runs_in_turns(name)):
             if estimate.ratio < 1 + NOISE_OF_A_RUN * before.unsteady:
                 trial.estimate = speed_ups.trial_rounds(
                     self.versions, self.best, trial.version, self._has_time_to_spare
@@ -255,6 +264,10 @@ class Search:
 
     def _seconds_left(self, after_runs: int) -> float:
         return self.versions.deadline - time.monotonic() - after_runs * self.best.run_seconds
+
+
+def _runs_in_turns(name: str) -> int:
+    return 2 * TRIAL_LOOKS[0] + COMPILING_RUNS * FIXES[name].compiles
 
 
 def _leaks(signs: Signs) -> bool:

@@ -5,6 +5,7 @@ from benchmarks.tuning.gains import Outcome, summary
 PRINTED = {
     "gain": 2.1,
     "interval": [1.9, 2.3],
+    "file": "tuned.py",
     "fixes": [
         {"id": "tf32", "kept": True, "agreement": "within rounding"},
         {"id": "compile", "kept": False, "agreement": "not proved"},
@@ -19,6 +20,15 @@ def test_the_gain_is_that_of_the_file_run_apart():
     assert result["geometric_mean_gain"] == "4.00x"
     assert result["inside_the_printed_interval"] == "1 of 2"
     assert result["a"].endswith("a share of 75%; kept tf32 (within rounding)")
+
+
+def test_a_program_without_a_file_counts_in_the_mean_but_not_as_inside_the_interval():
+    nothing = {"gain": 1, "interval": [1, 1], "file": None, "fixes": []}
+
+    result = summary({"a": Outcome(nothing, 80e6, 80e6, 40e6), "b": EIGHT_TIMES})
+
+    assert result["geometric_mean_gain"] == "2.83x"
+    assert result["inside_the_printed_interval"] == "0 of 1"
 
 
 def test_a_failure_leaves_the_other_rows_but_no_mean():

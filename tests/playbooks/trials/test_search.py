@@ -161,6 +161,18 @@ def test_what_waited_for_the_compiler_is_dropped_if_that_fails(searched):
     assert (done.best.fixes, done.trials["hidden"].reason) == (["small"], search.NO_FASTER)
 
 
+@pytest.mark.parametrize(("factor", "kept"), [(0.9, ["unlucky"]), (1, [])])
+def test_time_that_is_left_settles_a_fix_whose_one_run_was_unlucky(searched, factor, kept):
+    noise = (1.1, *[1, 1.001] * 20)
+
+    done = searched(
+        {"unlucky": factor, "compiled": 1}, seconds=300, noise=noise, crashes=["compiled"]
+    )
+
+    assert done.best.fixes == kept
+    assert done.trials["unlucky"].reason == (None if kept else search.UNCLEAR)
+
+
 def test_a_wrong_fix_among_several_that_are_proved_together_is_found(searched):
     factors = {"good": 0.8, "bad": 0.8, "compiled": 0.5}
 
