@@ -1,6 +1,5 @@
 """invoke tune: try fixes on a program from outside, prove them, and hand over those that help."""
 
-import math
 import statistics
 import time
 from pathlib import Path
@@ -102,7 +101,7 @@ def _result(search: Search, folder: Path) -> dict[str, Any]:
         "full_precision_file": _write(folder / EXACT_FILE, search.exact),
         "before": _side(original, search.first_signs, final.before_ns),
         "after": _side(best, search.signs, final.after_ns),
-        "steps_to_break_even": _break_even(search, rows),
+        "steps_to_break_even": search.steps_to_break_even(),
         "remaining": summary["findings"],
         "gpu": next((gpu["name"] for gpu in summary["devices"]), None),
         "largest_batch": summary["memory"]["largest_batch"] if summary["memory"] else None,
@@ -153,21 +152,6 @@ def _side(version: Version, signs: Signs, step_ns: float) -> Row:
         "peak_memory_bytes": version.runs[-1].peak_memory_bytes,
         "session": str(signs.session.folder),
     }
-
-
-def _break_even(search: Search, rows: list[Row]) -> int | None:
-    """Count the steps after which compiling, with a cold cache, has paid for itself."""
-    trials = [search.trials[row["id"]] for row in rows if row["kept"] and FIXES[row["id"]].compiles]
-    if not trials:
-        return None
-    usual_ns = search.versions.original.first_start_up_ns
-    spent_ns = max(trial.version.first_start_up_ns - usual_ns for trial in trials)
-    saved_ns = sum(
-        trial.before.runs[-1].mean_step_ns * (1 - trial.estimate.ratio)
-        for trial in trials
-        if trial.estimate
-    )
-    return math.ceil(max(0, spent_ns) / saved_ns)
 
 
 def _write(path: Path, version: Version | None) -> str | None:

@@ -5,6 +5,7 @@ run, and the fixes are proved together and timed together, so that the slow ones
 Time that is left goes to those that one run left in doubt.
 """
 
+import math
 import time
 from dataclasses import dataclass, field, replace
 
@@ -48,6 +49,12 @@ class Trial:
     is_repeat: bool = False
 
     @property
+    def clearly_saved_ns(self) -> float:
+        if not self.estimate or self.estimate.verdict != "faster":
+            return 0
+        return self.before.runs[-1].mean_step_ns * (1 - self.estimate.ratio)
+
+    @property
     def is_in_doubt(self) -> bool:
         is_close = self.estimate and self.estimate.ratio < 1 + NOISE_OF_A_RUN
         return bool(is_close and self.reason == NO_FASTER and not self.is_repeat)
@@ -83,6 +90,19 @@ class Search:
                 self._profile_again(began_with)
         if self.best is not self.versions.original:
             self._confirm()
+
+    def steps_to_break_even(self) -> int | None:
+        """Count the steps after which compiling, with a cold cache, has clearly paid for itself."""
+        original = self.versions.original
+        added = self._added_since(original)
+        trials = [self.trials[name] for name in added if FIXES[name].compiles]
+        if not (trials and self.final):
+            return None
+        saved_ns = self.final.before_ns - self.final.after_ns
+        if len(trials) < len(added):
+            saved_ns = min(saved_ns, sum(trial.clearly_saved_ns for trial in trials))
+        spent_ns = max(t.version.first_start_up_ns for t in trials) - original.first_start_up_ns
+        return math.ceil(max(0, spent_ns) / saved_ns) if saved_ns > 0 else None
 
     def _start_round(self) -> bool:
         self._waiting = list(filter(self._is_worth_trying, fixes.suggested(self.signs)))

@@ -107,6 +107,18 @@ def test_only_pytorchs_loader_is_told_to_take_workers(file, function, has_worker
     assert ("With an `IterableDataset`" in finding["advice"]) == has_workers
 
 
+def test_a_trainers_loader_gets_its_workers_through_the_trainers_arguments():
+    files = ["transformers/trainer.py", "torch/utils/data/dataloader.py"]
+    inner = [
+        {"frame": 6 + n, "caller": 6 * n or 1, "file": f"{SITE}/{file}", "function": "f", "line": 1}
+        for n, file in enumerate(files)
+    ]
+    work = [((10 * step + 6) * MS, 4 * MS) for step in range(4)]
+    trace = timeline(STEPS, work, frames=[*FRAMES, *inner], samples=samples(0, 6, 7))
+
+    assert "dataloader_num_workers=N" in summary_of(trace=trace)["findings"][0]["advice"]
+
+
 def test_one_sample_makes_no_finding_though_it_is_much_of_a_quick_step():
     sampled = [row | {"start_ns": US, "duration_ns": 200 * US} for row in samples(0, 1, 2)[:1]]
     marks = [STEPS[0], ("step", 0, 400 * US)]

@@ -13,9 +13,9 @@ STARTS_WORKERS = r"MultiProcessing.*__init__|_shutdown_workers"
 SHUFFLES = r"utils/data/(sampler|distributed)\.py \S*Sampler\.__iter__"
 IN_A_LOADER = r"utils/data/dataloader\.py|enumerate\(DataLoader\)"
 
-ADD_WORKERS = (
-    "Prepare batches ahead, in other processes: `DataLoader(num_workers=N, pin_memory=True)`."
-)
+ADD_WORKERS = "Prepare batches ahead, in other processes: `{}`."
+IN_PYTORCH = "DataLoader(num_workers=N, pin_memory=True)"
+IN_THE_TRAINER = "TrainingArguments(dataloader_num_workers=N)"
 LESS_WORK = "Make that line cheaper, or do its work once, beforehand."
 # Workers can change what a program trains on, with no error, so advice for them says how.
 SPLIT_IT = (
@@ -96,13 +96,15 @@ def _for_work_in_the_step(case: Case, costs: Costs, load: Load) -> Remedy:
             advice = f"Give the loader less to do for each batch, or use {larger_machine(case)}."
         return Remedy(advice, load.evidence)
     if _is_mostly_under(case, costs, IN_A_LOADER):
-        advice = f"{ADD_WORKERS} Or make that line cheaper.{_if_iterable(case, costs)} {OWN_COPY}"
+        is_trainers = _is_mostly_under(case, costs, r"transformers/trainer\.py")
+        add = ADD_WORKERS.format(IN_THE_TRAINER if is_trainers else IN_PYTORCH)
+        advice = f"{add} Or make that line cheaper.{_if_iterable(case, costs)} {OWN_COPY}"
         return Remedy(advice, "The loader has no workers.")
     return Remedy(f"{LESS_WORK} Or prepare batches ahead, in another thread or process.")
 
 
 def _for_unseen_work(case: Case, costs: Costs, load: Load) -> Remedy:
-    advice = f"{ADD_WORKERS} If it has workers, add more, or decode on the GPU."
+    advice = f"{ADD_WORKERS.format(IN_PYTORCH)} If it has workers, add more, or decode on the GPU."
     if load.is_full:
         advice = (
             "Give the loader workers (`num_workers=N`) if it has none, and otherwise move to "

@@ -36,7 +36,7 @@ class Program:
         run = of_steps([[step * noise] * 8])
         version.runs.append(replace(run, unsteady=float("compiled" in self.factors)))
         version.applied = {name: None for name in version.fixes if name not in self.idle}
-        version.run_seconds = 10
+        version.run_seconds, version.first_start_up_ns = 10, 1000 * ("compiled" in version.fixes)
         return version.runs[-1]
 
     def prove(self, version):
@@ -171,6 +171,22 @@ def test_time_that_is_left_settles_a_fix_whose_one_run_was_unlucky(searched, fac
 
     assert done.best.fixes == kept
     assert done.trials["unlucky"].reason == (None if kept else search.UNCLEAR)
+
+
+@pytest.mark.parametrize(
+    ("factors", "seconds", "steps"),
+    [
+        ({"compiled": 0.5}, 200, 20),
+        ({"good": 0.5, "compiled": 0.5}, math.inf, 40),
+        ({"good": 0.5, "compiled": 0.9}, 200, None),
+        ({"good": 0.5}, math.inf, None),
+    ],
+)
+def test_compiling_is_said_to_pay_only_by_a_gain_that_is_clear(searched, factors, seconds, steps):
+    done = searched(factors, seconds=seconds)
+
+    assert done.best.fixes == list(factors)
+    assert done.steps_to_break_even() == pytest.approx(steps, abs=1)
 
 
 def test_a_wrong_fix_among_several_that_are_proved_together_is_found(searched):
