@@ -28,6 +28,7 @@ class Machine:
     def __init__(self, folder: Path) -> None:
         self.address = f"gpulab-bench-{os.getpid()}"
         self.paused_seconds = 0.0
+        self.disturbed = set[str]()  # jobs that were still timing when the others had to go on
         self._folder = folder
         self._no_newcomers = threading.Lock()
 
@@ -45,9 +46,19 @@ class Machine:
             while True:
                 asking, _ = listener.accept()
                 asking.settimeout(LONGEST_QUIET_SECONDS)
-                with asking, contextlib.suppress(OSError), self._quiet_for(asking.recv(256)):
+                with asking, contextlib.suppress(OSError), self._quiet_for(job := asking.recv(256)):
                     asking.send(b"go")
-                    asking.recv(1)
+                    try:
+                        asking.recv(1)
+                    except TimeoutError:
+                        self.disturbed.add(job.decode())
+
+    def figures(self) -> dict[str, Any]:
+        """Return what a benchmark's result must say about the sharing."""
+        return {
+            "minutes_of_quiet": round(self.paused_seconds / 60, 1),
+            "timed_while_others_ran": ", ".join(sorted(self.disturbed)) or "none",
+        }
 
     @contextlib.contextmanager
     def _quiet_for(self, job: bytes) -> Iterator[None]:

@@ -45,7 +45,8 @@ def measure(python: str, folder: Path, show: Show) -> Result:
     with shared_machine(folder) as machine, ThreadPoolExecutor(AT_ONCE) as pool:
         summaries = list(pool.map(run, *zip(*runs, strict=True)))
     twins = zip(programs, summaries, summaries[len(programs) :], strict=False)
-    return totals({program.stem: score(program, slow, fixed) for program, slow, fixed in twins})
+    scores = {program.stem: score(program, slow, fixed) for program, slow, fixed in twins}
+    return totals(scores) | machine.figures()
 
 
 def profile(python: str, program: Path, is_fixed: bool, folder: Path, on: Machine) -> Summary:

@@ -113,7 +113,7 @@ def measure(python: str, folder: Path, show: Show) -> Result:
         list(pool.map(Job.make_data, jobs))
         show("tuning")
         outcomes = dict(pool.map(_row, jobs))
-    return summary(outcomes) | {"minutes_of_quiet": round(machine.paused_seconds / 60, 1)}
+    return summary(outcomes) | machine.figures()
 
 
 def summary(outcomes: dict[str, Outcome | str]) -> Result:

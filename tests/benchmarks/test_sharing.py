@@ -38,6 +38,17 @@ def test_only_other_jobs_are_paused_and_they_go_on_if_the_one_that_asked_is_kill
             process.communicate(b"\n", timeout=20)
 
     assert paused == [True, False, False]
+    assert machine.figures()["timed_while_others_ran"] == "none"
+
+
+def test_a_job_that_outlasts_the_pause_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.sharing.LONGEST_QUIET_SECONDS", 2)
+    with shared_machine(tmp_path) as machine, start(machine, "slow", ASKING) as asking:
+        asking.stdout.readline()
+        start(machine, "other", "pass").communicate(timeout=20)  # starts once the pause is over
+        asking.kill()
+
+    assert machine.figures()["timed_while_others_ran"] == "slow"
 
 
 def test_no_job_starts_while_another_is_timed(tmp_path):
