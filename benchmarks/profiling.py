@@ -20,7 +20,8 @@ def invoke(
     flags += ("--host=local", f"--python={python}", f"--command={command}", f"--out={out}")
     if on:
         flags += (f"--env=PYTHONPATH={PYTHONPATH}",)
-    argv = [sys.executable, "-m", "invoke", "--search-root", project_root(), task, *flags, "--json"]
+    tasks = str(project_root())
+    argv = [sys.executable, "-m", "invoke", "--search-root", tasks, task, *flags, "--json"]
     with (log := out.with_suffix(".log")).open("w") as progress:
         options: dict[str, Any] = {"cwd": cwd, "stdout": subprocess.PIPE, "stderr": progress}
         process = (
