@@ -167,6 +167,7 @@ def _try_fixes(sweep: Sweep, session: Session) -> None:
     if request.steps:
         workload.duration_seconds = None
         flags.add_steps(workload, request.steps)
+    sweep.plan.counts_calls = True
     answered = {name: [f for f in findings if f in fixes.FIXES[name].answers] for name in names}
     untried = [name for name in findings if not any(name in ids for ids in answered.values())]
     sweep.advice = {"session": str(session.folder), "untried": untried}

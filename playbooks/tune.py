@@ -61,6 +61,7 @@ def tune(
     with connect(plan.host, start=True, plan=plan.model_copy(deep=True)) as target:
         has_gpu = bool(target.facts.gpus)
     folder = create_folder(out, f"tune {workload.label}")
+    plan.counts_calls = True
     versions = Versions(workload, plan, folder)
     head = {"format_version": FORMAT_VERSION, "folder": str(folder), "workload": workload.label}
     kept = f"Nothing was handed over. The runs so far are sessions in {folder}"
@@ -96,6 +97,7 @@ def _result(search: Search, folder: Path) -> dict[str, Any]:
         "at_full_precision": _gain(without) | {"fixes": exact.fixes if exact else []},
         "agreement": best.agreement.verdict if is_tuned and best.agreement else None,
         "weights_by_norm_only": best.agreement.by_norm_only if is_tuned and best.agreement else 0,
+        "ratio_of_calls": final.ratio_of_calls,
         "fixes": rows,
         "file": _write(folder / FILE, best if is_tuned else None),
         "full_precision_file": _write(folder / EXACT_FILE, search.exact),

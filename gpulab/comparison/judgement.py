@@ -6,7 +6,15 @@ from typing import Literal
 
 from gpulab.comparison import statistics
 from gpulab.comparison.statistics import Estimate, Verdict
-from gpulab.comparison.timings import LOAD, MEDIAN_STEP, PROCESS, REQUEST, STEP, Timings
+from gpulab.comparison.timings import (
+    LOAD,
+    MEDIAN_STEP,
+    PROCESS,
+    REQUEST,
+    STEP,
+    Timings,
+    ratio_of_calls,
+)
 from gpulab.session.roles import is_untraced
 
 START_UP_JITTER_NS = 20e6
@@ -122,7 +130,9 @@ def why_incomparable(before: Timings, after: Timings) -> str | None:
 
 
 def _batches_differ(before: Timings, after: Timings) -> bool:
-    """Say whether a step did another amount of work."""
+    """Say whether a step did another amount of work, unless all its calls were counted."""
+    if ratio_of_calls(before, after):
+        return False
     old, new = before.items_per_step, after.items_per_step
     is_alike = before.basis == "step" and before.item == after.item
     return bool(is_alike and old and new and abs(new / old - 1) > OTHER_BATCH)
@@ -145,6 +155,7 @@ def _figure(label: str, before: Timings, after: Timings, in_turns: float | None)
     else:
         jitter = START_UP_JITTER_NS if label in (PROCESS, LOAD) else 0
         estimate = statistics.apart(*sides, centre, jitter, (before.unsteady, after.unsteady))
+    estimate = estimate.for_equal_work(ratio_of_calls(before, after) or 1)
     before_ns, after_ns = (statistics.typical(side, centre) for side in sides)
     return Figure(label, before_ns, after_ns, estimate)
 

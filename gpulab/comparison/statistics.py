@@ -47,6 +47,13 @@ class Estimate:
         """How many times as fast it is after, and the low and the high end of that."""
         return 1 / self.ratio, 1 / self.high, 1 / self.low
 
+    def for_equal_work(self, work: float) -> "Estimate":
+        """Allow for steps that did `work` times as much after, by chance.
+
+        None or all of a step's time may grow with that work, so the interval spans both.
+        """
+        return Estimate(self.ratio / work, self.low / max(1, work), self.high / min(1, work))
+
     @property
     def verdict(self) -> Verdict:
         if self.low >= 1 / (1 + SAME_WITHIN) and self.high <= 1 + SAME_WITHIN:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
+from statistics import fmean, geometric_mean
 
 from gpulab.analysis.blind_spots import recorded_ns
 from gpulab.analysis.steps import STEP_TIMES, step_figures
@@ -42,6 +42,7 @@ class Timings:
     load: str | None = None
     unsteady: float = 0  # the share of these times that a busier host would have stretched
     peak_memory_bytes: int | None = None
+    calls_per_step: float | None = None  # of the model; only where both sides are one program
 
     @property
     def mean_step_ns(self) -> float:
@@ -110,7 +111,18 @@ def pooled(runs: Sequence[Timings]) -> Timings:
         if all(label in run.figures for run in runs)
     }
     peaks = [run.peak_memory_bytes for run in runs if run.peak_memory_bytes]
-    return replace(runs[0], figures=figures, peak_memory_bytes=max(peaks, default=None))
+    calls = [run.calls_per_step or 0 for run in runs]
+    return replace(
+        runs[0],
+        figures=figures,
+        peak_memory_bytes=max(peaks, default=None),
+        calls_per_step=geometric_mean(calls) if all(calls) else None,
+    )
+
+
+def ratio_of_calls(before: Timings, after: Timings) -> float | None:
+    old, new = before.calls_per_step, after.calls_per_step
+    return new / old if old and new else None
 
 
 def of_steps(processes: list[Process], timed_by: str = "baseline") -> Timings:

@@ -1,13 +1,14 @@
 """What `tune` found, for the terminal and as a page."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from gpulab.analysis.sources import place
+from gpulab.comparison.judgement import OTHER_BATCH
 from gpulab.progress import new_console, plain
 from gpulab.report import links
 from gpulab.report.document import render_page
@@ -39,6 +40,12 @@ def notes(result: Result) -> list[str]:
     results = "identical" if is_identical else "the same, within rounding"
     lines = [f"In the first steps, which were checked, its results are {results}."]
     kept = [row for row in result["fixes"] if row["kept"]]
+    if abs(result["ratio_of_calls"] - 1) > OTHER_BATCH:
+        lines.append(
+            f"Its measured steps happened to call the model {result['ratio_of_calls']:.2f} times "
+            "as often as before, as when episodes or answers end elsewhere. The gain and the new "
+            "step time are for an equal number of calls."
+        )
     if count := result["weights_by_norm_only"]:
         lines.append(
             f"Rounding alone scrambles the gradients of {count:,} of its weight tensors, so only "
@@ -124,7 +131,7 @@ def print_tuning(result: Result) -> None:
         console.print("\nTo keep the gain, change your code:", style="bold")
         for row in (row for row in result["fixes"] if row["kept"]):
             console.print(plain(f"{row['title']}, {row['where']}:"))
-            console.print(Padding(Text(row["lines"]), (0, 0, 0, 4), expand=False))
+            console.print(textwrap.indent(row["lines"], "    "), soft_wrap=True)  # to be pasted
         console.print(
             plain(
                 f"Or copy {result['file']} beside your script, and add `import tuned` after torch."

@@ -178,6 +178,7 @@ class Plan(Options):
     passes: Annotated[list[str], Option("passes", None, text=",".join)] = []
     optional: Annotated[list[str], OF_ONE_RUN] = []  # not asked for, so they may fail
     best_steps: Annotated[str | None, RECORDED] = None  # so that no better ones are waited for
+    counts_calls: Annotated[bool, OF_ONE_RUN] = False  # of the model, in the baseline's steps
     repeats: Annotated[int, Option("repeats", None)] = 1  # the passes baseline, baseline2, ...
     timeout_seconds: Annotated[int, Option("timeout", None, text=SECONDS)] = 3600
     nsys_args: Annotated[

@@ -19,6 +19,7 @@ from gpulab.remote.runner.control import ALIVE, WAITING
 from gpulab.remote.runner.job_types import Status
 from gpulab.session.folder import TABLES
 from gpulab.session.manifest import Manifest, Pass, Plan
+from gpulab.session.roles import is_untraced
 from gpulab.session.tables import TableWriter
 from playbooks.passes import kind_of, outcome, source_lines
 from playbooks.passes.kind import Context, hook_files
@@ -150,7 +151,8 @@ def _telling_of_a_wait(show: OnLine) -> OnLine:
 def _run_on_host(run: Run, name: str, context: Context, show: OnLine) -> Status:
     manifest, program, device = run.manifest, context.program, context.device
     kind = kind_of(name)
-    job = kind.job(replace(context, probes=kind.probes), run.there(name))
+    counting = ["model_calls"] if run.plan.counts_calls and is_untraced(name) else []
+    job = kind.job(replace(context, probes=[*kind.probes, *counting]), run.there(name))
     last = job["runs"][-1]
     manifest.passes[name] = Pass(argv=[*last.get("tool", ()), *last["argv"]])
     manifest.save(Path(run.plan.folder))

@@ -3,11 +3,10 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import geometric_mean
 
 from gpulab.comparison.judgement import Judgement, judge
 from gpulab.comparison.statistics import Estimate
-from gpulab.comparison.timings import Timings, pooled
+from gpulab.comparison.timings import Timings, pooled, ratio_of_calls
 from gpulab.errors import GpulabError
 from gpulab.units import format_speedup
 from playbooks.trials import turns
@@ -21,7 +20,8 @@ LEAST_GAIN = 1.03  # less is not worth a change
 class FinalRounds:
     gain: Estimate
     before_ns: float
-    after_ns: float
+    after_ns: float  # for as much work as before
+    ratio_of_calls: float = 1
     exact_gain: Estimate | None = None  # without the fixes that lower precision
 
     @property
@@ -65,10 +65,12 @@ def final_rounds(
         return time.monotonic() + rounds * a_round < deadline
 
     runs, judgement = turns.until_clear(run, _is_settled, has_time_for, FINAL_LOOKS)
-    before_ns, after_ns = (geometric_mean(one.mean_step_ns for one in side) for side in runs)
-    final = FinalRounds(estimate_of(judgement), before_ns, after_ns)
+    before, after = map(pooled, runs)
+    work = ratio_of_calls(before, after) or 1
+    after_ns = after.mean_step_ns / work
+    final = FinalRounds(estimate_of(judgement), before.mean_step_ns, after_ns, work)
     if exact:
-        final.exact_gain = estimate_of(judge(pooled(runs[0]), pooled(exact_runs), interleaved=True))
+        final.exact_gain = estimate_of(judge(before, pooled(exact_runs), interleaved=True))
     return final
 
 

@@ -13,7 +13,16 @@ import numpy as np
 from gpulab.comparison import statistics
 from gpulab.comparison.judgement import START_UP_JITTER_NS
 from gpulab.comparison.statistics import Process
-from gpulab.comparison.timings import LOAD, PROCESS, REQUEST, STEP, Timings, pooled, timings
+from gpulab.comparison.timings import (
+    LOAD,
+    PROCESS,
+    REQUEST,
+    STEP,
+    Timings,
+    pooled,
+    ratio_of_calls,
+    timings,
+)
 from gpulab.errors import GpulabError
 from gpulab.readers.hook_files import RESULT
 from gpulab.remote.runner.control import LOG
@@ -25,7 +34,7 @@ from playbooks.passes.outcome import OUT_OF_GPU_MEMORY, NothingCaptured
 from playbooks.profile import profile
 from playbooks.staging import builtin
 from playbooks.trials.price import gpu_of, price_of
-from playbooks.trials.versions import Version, Versions
+from playbooks.trials.versions import Version, Versions, counted_timings
 from playbooks.tuning.agreement import IDENTICAL, NOT_PROVED, WITHIN_ROUNDING
 
 PLACES = ("device", "host")
@@ -113,11 +122,15 @@ class Variant:
         its_item, before = reference._item_times()
         if its_item != item:
             return row
+        sides = pooled(reference.runs), pooled(self.runs)
+        if work := ratio_of_calls(*sides):  # of all the steps, where items are counted in one
+            before, times = (side.figures[STEP] for side in sides)
         if took_turns and len(before) == len(times) >= FEWEST_PAIRS:
             estimate = statistics.paired(before, times, fmean)
         else:
             jitter = START_UP_JITTER_NS if item in (ITEMS[PROCESS], ITEMS[LOAD]) else 0
             estimate = statistics.apart(before, times, fmean, jitter)
+        estimate = estimate.for_equal_work(work or 1)
         outputs = agreement(reference.outputs, self.outputs or {}) if reference.outputs else None
         return row | {
             "gain": 1 / estimate.ratio,
@@ -132,7 +145,7 @@ class Variant:
         # A server that refuses its requests answers them quickly.
         if problem := manifest.passes["baseline"].problem:
             raise GpulabError(problem, "")
-        self.runs.append(timings(session))
+        self.runs.append(counted_timings(session))
         if not ITEMS.keys() & pooled(self.runs).figures.keys():
             raise GpulabError(
                 "Its runs timed no known amount of work.", "Mark the program's steps."

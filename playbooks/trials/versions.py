@@ -7,7 +7,7 @@ import json
 import math
 import statistics
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,7 @@ class Version:
         return " + ".join(self.fixes) or "as it was"
 
     def add(self, session: Session) -> Timings:
-        timed = timings(session)
+        timed = counted_timings(session)
         if timed.basis != "step":
             raise GpulabError("No steps were found.", "Mark them, as docs/reference/steps.md says.")
         wall_ns = session.manifest.passes[timed.timed_by].wall_ns or 0
@@ -62,9 +62,7 @@ class Version:
             ranks = session.query(f"SELECT DISTINCT process FROM {timed.timed_by}.steps")
             self.first_start_up_ns = wall_ns - sum(steps) / len(ranks)
         self.run_seconds = wall_ns / 1e9
-        folder = session.folder / "baseline"
-        for path in (*folder.glob(RESULT), *folder.glob(PROBED)):
-            probed = json.loads(path.read_bytes())
+        for probed in _probed(session):
             self.applied |= probed.get("fixes", {})
             self.withdrawn |= probed.get("withdrawn", {})
             self.chosen |= probed.get("chosen", {})
@@ -187,3 +185,14 @@ class Versions:
             if workload.code:  # later runs get this content, though its folder be edited meanwhile
                 self.workload.code = workload.code.model_copy(update={"host_folder": None})
         return open_session(self.folder / name)
+
+
+def counted_timings(session: Session) -> Timings:
+    """Add the model's calls, if the session counted them."""
+    calls = sum(probed.get("calls_per_step", 0) for probed in _probed(session))
+    return replace(timings(session), calls_per_step=calls or None)
+
+
+def _probed(session: Session) -> list[dict[str, Any]]:
+    folder = session.folder / "baseline"
+    return [json.loads(path.read_bytes()) for path in (*folder.glob(RESULT), *folder.glob(PROBED))]

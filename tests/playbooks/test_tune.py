@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from gpulab.session.session import open_session
+from playbooks.trials.versions import counted_timings
 from tests.support.forking import workload_python
 from tests.support.sessions import failure_of, invoke, result_of
 from tests.support.stories import story
@@ -47,6 +49,12 @@ def test_a_fix_that_is_faster_and_proved_is_kept_with_its_line(tuned):
     assert (kept["id"], kept["agreement"]) == ("no-gc-collect", "identical")
     assert kept["where"] == "at train.py:11"
     assert 1 < tuned.result["interval"][0] < tuned.result["gain"] < tuned.result["interval"][1]
+
+
+def test_the_work_of_its_timed_runs_is_counted(tuned):
+    runs = map(open_session, [tuned.result[side]["session"] for side in ("before", "after")])
+
+    assert [counted_timings(run).calls_per_step for run in runs] == [1, 1]
 
 
 def test_what_no_fix_can_change_is_named_at_its_line(tuned):

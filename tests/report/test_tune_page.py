@@ -1,8 +1,11 @@
 """What `tune` says of its result."""
 
+import textwrap
+
 import pytest
 
 from gpulab.report import tune_page
+from playbooks.tuning.fixes import FIXES
 
 
 def row(name, **more):
@@ -10,15 +13,36 @@ def row(name, **more):
     return usual | {"id": name, "lowers_precision": name == "bf16"} | more
 
 
+def result_with(*fixes, **more):
+    result = dict.fromkeys(["full_precision_file", "weights_by_norm_only", "steps_to_break_even"])
+    result |= {side: {"peak_memory_bytes": None, "step_ns": 1} for side in ("before", "after")}
+    result |= {"file": "tuned.py", "agreement": "within rounding", "ratio_of_calls": 1}
+    result |= {"workload": "train", "gpu": None, "folder": "out", "gain": 2, "interval": [1, 3]}
+    return result | {"fixes": fixes, "remaining": [], "largest_batch": None} | more
+
+
 @pytest.mark.parametrize(
     ("kept", "said"), [(["bf16"], "rests on lower"), (["bf16", "compile"], "includes lower")]
 )
 def test_a_gain_rests_on_lower_precision_only_if_nothing_else_was_kept(kept, said):
-    result = dict.fromkeys(["full_precision_file", "weights_by_norm_only", "steps_to_break_even"])
-    result |= {side: {"peak_memory_bytes": None} for side in ("before", "after")}
-    result |= {"file": "tuned.py", "agreement": "within rounding", "fixes": list(map(row, kept))}
+    assert said in tune_page.notes(result_with(*map(row, kept)))[1]
 
-    assert said in tune_page.notes(result)[1]
+
+@pytest.mark.parametrize("ratio", [1, 0.4])
+def test_steps_that_did_other_work_are_mentioned(ratio):
+    notes = " ".join(tune_page.notes(result_with(ratio_of_calls=ratio)))
+
+    assert (f"{ratio:.2f} times as often" in notes) == (ratio != 1)
+
+
+def test_the_lines_to_paste_are_not_broken_in_a_narrow_terminal(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "50")
+    lines = FIXES["bf16"].lines
+    fix = row("bf16", lines=lines, title="Run", where="there", agreement="identical")
+
+    tune_page.print_tuning(result_with(fix | {"interval": [1, 2]}))
+
+    assert textwrap.indent(lines, "    ") in capsys.readouterr().out
 
 
 def test_advice_that_was_tried_in_vain_says_so():

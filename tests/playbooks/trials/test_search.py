@@ -20,6 +20,7 @@ class Program:
     has_gpu, step_ns = True, 100
 
     crashes = crashes_later = wrong = idle = leaks = ()  # the fixes with each outcome
+    calls = ()  # pairs of a fix, and how many times as often the model is called with it
 
     def __init__(self, factors, seconds=math.inf, noise=(1, 1.001), **outcomes):
         self.noise = noise  # of a fixed version's runs, in turn
@@ -34,7 +35,9 @@ class Program:
         step = 100 * math.prod(self.factors[name] for name in version.fixes)
         noise = self.noise[len(version.runs) % len(self.noise)] if version.fixes else 1
         run = of_steps([[step * noise] * 8])
-        version.runs.append(replace(run, unsteady=float("compiled" in self.factors)))
+        calls = math.prod(times for name, times in self.calls if name in version.fixes)
+        unsteady = float("compiled" in self.factors)
+        version.runs.append(replace(run, unsteady=unsteady, calls_per_step=calls))
         version.applied = {name: None for name in version.fixes if name not in self.idle}
         version.run_seconds, version.first_start_up_ns = 10, 1000 * ("compiled" in version.fixes)
         return version.runs[-1]
@@ -125,6 +128,18 @@ def test_the_step_times_that_are_shown_have_the_ratio_of_the_gain(searched):
     final = searched({"good": 0.6}, noise=(1, 1.12, 0.88)).final
 
     assert final.after_ns / final.before_ns == pytest.approx(final.gain.ratio)
+
+
+def test_a_fix_whose_episodes_happen_to_be_shorter_is_no_gain(searched):
+    assert searched({"lucky": 0.4}, calls=[("lucky", 0.4)]).best.fixes == []
+
+
+@pytest.mark.parametrize("calls", [0.5, 1.5])
+def test_a_gain_is_for_equal_work_and_its_interval_also_covers_the_step_times(searched, calls):
+    final = searched({"good": 0.25 * calls}, calls=[("good", calls)]).final
+
+    assert [final.gain.ratio, final.after_ns / final.before_ns] == pytest.approx([0.25] * 2, 0.01)
+    assert all(final.gain.low < ratio < final.gain.high for ratio in (0.25, 0.25 * calls))
 
 
 def test_the_gain_is_also_timed_without_lower_precision(searched):

@@ -1,8 +1,10 @@
 """One variant of a sweep beside another."""
 
+from dataclasses import replace
+
 import pytest
 
-from gpulab.comparison.timings import PROCESS, Timings
+from gpulab.comparison.timings import PROCESS, Timings, of_steps
 from playbooks.trials.variants import Variant, agreement
 
 
@@ -13,6 +15,17 @@ def test_a_few_milliseconds_of_start_up_are_no_gain():
     )
 
     assert fast.row(slow, took_turns=True)["verdict"] == "unclear"
+
+
+def test_a_fix_whose_episodes_happen_to_be_shorter_is_no_gain():
+    long, short = (
+        Variant({}, runs=[replace(of_steps([[ns]]), calls_per_step=ns, items_per_step=last)] * 3)
+        for ns, last in [(100, 8), (40, 12)]
+    )
+
+    row = short.row(long, took_turns=True)
+
+    assert (row["verdict"], row["gain"]) == ("unclear", pytest.approx(1))
 
 
 @pytest.mark.parametrize(
