@@ -86,7 +86,11 @@ def hooked(
 
 
 def hide_from_compiler(*functions: Callable[..., Any]) -> None:
-    """Keep Dynamo from compiling trace functions, which Python calls inside compiled code too."""
+    """Keep Dynamo from compiling these as frames of their own. It can still inline them.
+
+    Python calls trace functions inside compiled code too. And a wrapper of every module's call
+    would give all compiled modules one cache, with one limit and one guess at dynamic shapes.
+    """
 
     def hide(eval_frame: Any) -> None:
         for function in functions:

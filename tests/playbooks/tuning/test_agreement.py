@@ -6,11 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from gpulab.errors import GpulabError
-from playbooks import flags
-from playbooks.trials.versions import Version, Versions
+from playbooks.trials.versions import Version
 from playbooks.tuning import agreement
 from playbooks.tuning.fixes import FIXES
-from tests.support.forking import workload_python
+from tests.support.versions import versions_of
 
 pytestmark = pytest.mark.linux
 
@@ -64,13 +63,7 @@ BROKEN = {
 
 @pytest.fixture(scope="module")
 def versions(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("proofs")
-    (folder / "project").mkdir()
-    (folder / "project/train.py").write_text(TRAINING)
-    workload = flags.workload(None, "python train.py", workload_python())
-    flags.add_steps(workload, "10")
-    flags.add_project(workload, str(folder / "project"), None, (), (), ())
-    return Versions(workload, flags.plan("local", None, None), folder)
+    return versions_of(TRAINING, tmp_path_factory.mktemp("proofs"), steps=10)
 
 
 @pytest.mark.parametrize("fixes", [["fused-optimizer", "channels-last"], ["bf16"]], ids=" ".join)

@@ -2,9 +2,8 @@
 
 import pytest
 
-from playbooks import flags
-from playbooks.trials.versions import Version, Versions
-from tests.support.forking import workload_python
+from playbooks.trials.versions import Version
+from tests.support.versions import versions_of
 
 pytestmark = pytest.mark.linux
 
@@ -43,12 +42,4 @@ for _ in range(100):
 def test_outermost_calls_or_tokens_are_counted_in_the_measured_steps(
     tmp_path, program, fixes, calls
 ):
-    (project := tmp_path / "project").mkdir()
-    (project / "main.py").write_text(program)
-    workload = flags.workload(None, "python main.py", workload_python())
-    flags.add_project(workload, str(project), None, (), (), ())
-    flags.add_steps(workload, "4")
-    plan = flags.plan("local", None, None)
-    plan.counts_calls = True
-
-    assert Versions(workload, plan, tmp_path).time(Version(fixes)).calls_per_step == calls
+    assert versions_of(program, tmp_path, steps=4).time(Version(fixes)).calls_per_step == calls

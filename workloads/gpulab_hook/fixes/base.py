@@ -77,11 +77,18 @@ def on_models(fix: Callable[[Any, Call], Call]) -> None:
 
 
 def _look_for_models() -> None:
+    from torch._dynamo.eval_frame import skip_code  # slow to import, and only these fixes need it
+
     usual, thread = torch.nn.Module.__call__, threading.local()
     seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
+    @functools.wraps(usual)  # torch.compile knows it by its name
     def call(module: Any, *arguments: Any, **options: Any) -> Any:
-        if torch.compiler.is_compiling() or getattr(thread, "is_inside", False):
+        is_inside = torch.compiler.is_compiling() or getattr(thread, "is_inside", False)
+        return (usual if is_inside else call_outermost)(module, *arguments, **options)
+
+    def call_outermost(module: Any, *arguments: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling():
             return usual(module, *arguments, **options)
         if id(module) not in seen and any(True for _ in module.parameters()):
             seen.update({id(part): part for part in module.modules()})
@@ -92,6 +99,7 @@ def _look_for_models() -> None:
         finally:
             thread.is_inside = False
 
+    skip_code(call.__code__)  # or all compiled modules share one cache, and its limit
     torch.nn.Module.__call__ = call
 
 

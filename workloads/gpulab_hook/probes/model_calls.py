@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from gpulab_hook.patching import hooked, is_compiling, on_import
+from gpulab_hook.patching import hide_from_compiler, hooked, is_compiling, on_import
 from gpulab_hook.probes import BaseProbe, Results
 
 
@@ -54,6 +54,7 @@ class Probe(BaseProbe):
             finally:
                 thread.is_inside = False
 
+        hide_from_compiler(call)
         torch.nn.Module.__call__ = call
 
     def _watch_tokens(self, module: Any) -> None:

@@ -85,6 +85,7 @@ class Probe(BaseProbe):
             self._record("outputs", outputs)
             return outputs
 
+        hide_from_compiler(watched)
         return watched
 
     def _after_backward(self, tensor: Any, *_: Any, **_options: Any) -> None:
