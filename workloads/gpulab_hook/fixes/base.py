@@ -82,7 +82,6 @@ def _look_for_models() -> None:
     usual, thread = torch.nn.Module.__call__, threading.local()
     seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-    @functools.wraps(usual)  # torch.compile knows it by its name
     def call(module: Any, *arguments: Any, **options: Any) -> Any:
         is_inside = torch.compiler.is_compiling() or getattr(thread, "is_inside", False)
         return (usual if is_inside else call_outermost)(module, *arguments, **options)
@@ -100,7 +99,7 @@ def _look_for_models() -> None:
             thread.is_inside = False
 
     skip_code(call.__code__)  # or all compiled modules share one cache, and its limit
-    torch.nn.Module.__call__ = call
+    torch.nn.Module.__call__ = functools.wraps(usual)(call)  # torch.compile knows it by its name
 
 
 def _fix(model: Any) -> None:
