@@ -22,6 +22,23 @@ for rows in (4, 4, 4, 3, 4, 4):
     model(torch.ones(rows, 2))
     print(len(compiled), end=" ")
 """
+THREE_MODELS = """
+import torch
+from torch import distributed as dist, nn
+def backend(graph, inputs):
+    is_dynamic = any(isinstance(each, torch.SymInt) for each in inputs)
+    print("dynamic" if is_dynamic else sum("linear" in str(n.target) for n in graph.graph.nodes))
+    return graph
+torch.compile = lambda function, mode=None, real=torch.compile: real(function, backend=backend)
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+class Own(nn.Sequential):
+    def forward(self, x): return super().forward(x)
+layers = lambda depth: [nn.Linear(2, 2) for _ in range(depth)]
+parallel = nn.parallel.DistributedDataParallel(Own(*layers(4)))
+for rows, model in enumerate([nn.Sequential(*layers(2)), nn.Sequential(*layers(3)), parallel], 2):
+    for _ in range(3):
+        model(torch.ones(rows, 2)).sum().backward()
+"""
 GENERATING = """
 import torch, transformers
 torch.manual_seed(0)
@@ -90,6 +107,13 @@ print(loader.num_workers, tuned.chosen())"""
 
 def test_only_a_call_like_the_one_before_is_compiled():
     assert printed(["-c", SHAPES], "cuda-graphs").split() == ["0", "1", "1", "1", "1", "1"]
+
+
+@pytest.mark.parametrize("fix", ["compile", "cuda-graphs"])
+def test_each_model_is_compiled_whole_and_for_its_own_shapes(fix, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    assert printed(["-c", THREE_MODELS], fix).split() == ["2", "3", "4"]
 
 
 def test_one_static_cache_serves_many_prompts_and_changes_no_answer():

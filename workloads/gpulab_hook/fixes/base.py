@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import sys
 import threading
 import time
@@ -22,6 +23,7 @@ withdrawn: dict[str, str] = {}  # why a fix has left something alone after all
 chosen: dict[str, object] = {}  # settings that depend on the machine
 # Each is given a model and the function that calls it, and returns a function to use instead.
 model_fixes: list[Callable[[Any, Call], Call]] = []
+_model_numbers = itertools.count()
 
 
 def note(fix: str, changed: object = None, where: Any = None) -> None:
@@ -64,7 +66,14 @@ def seldom(fix: str, function: Call, instead: Call, seconds: float = 30) -> Call
 
 
 def compile_call(model: Any, **settings: Any) -> Call:
-    compiled: Call = torch.compile(model._call_impl, **settings)
+    """Dynamo starts in no frame of torch.nn, so a Sequential gets one, with a cache of its own."""
+
+    def frame(*arguments: Any, **options: Any) -> Any:
+        return model._call_impl(*arguments, **options)
+
+    frame.__code__ = frame.__code__.replace(co_name=f"model_{next(_model_numbers)}")
+    is_stock = str(getattr(model.forward, "__module__", "")).startswith("torch.nn.modules")
+    compiled: Call = torch.compile(frame if is_stock else model._call_impl, **settings)
     torch._dynamo.config.skip_nnmodule_hook_guards = False  # or hooks that come later are ignored
     return compiled
 
