@@ -26,6 +26,7 @@ class Fix:
     where: str  # with `{}` for the lines at which it was applied
     lines: str
     in_trainer: str = ""  # the same, among the arguments of Hugging Face's Trainer
+    for_stock_model: str = ""  # before PyTorch 2.14, Sequential.compile() compiles nothing
     answers: tuple[str, ...] = ()  # findings
     precision: str | None = None  # to which it lowers the program's
     replaces: tuple[str, ...] = ()
@@ -211,6 +212,7 @@ FIXES = {
         _has_more(COMPILED),
         BEFORE_THE_CALL,
         "model.compile()",
+        for_stock_model="model = torch.compile(model)  # take checkpoints of model._orig_mod",
         answers=("elementwise-chain", "memory-bound", "slow-operator", "unfused-attention"),
         compiles=True,
     ),
@@ -229,6 +231,8 @@ FIXES = {
         lambda before, after: after.graph_share > before.graph_share,
         BEFORE_THE_CALL,
         'model.compile(mode="reduce-overhead")  # and clone any output that outlives its step',
+        for_stock_model="# Take checkpoints of model._orig_mod, and clone outputs that you keep.\n"
+        'model = torch.compile(model, mode="reduce-overhead")',
         answers=("launch-bound",),
         replaces=("compile",),
         compiles=True,

@@ -22,7 +22,9 @@ def for_fix(fix: Fix, places: Sequence[Applied], chosen: Mapping[str, object]) -
     own = " and ".join(_line(each) + _library(each) for each in places if each not in in_trainer)
     edits = [(IN_TRAINER.format(_line(in_trainer[0])), fix.in_trainer)] if in_trainer else []
     if own or not edits:
-        edits.append((fix.where.format(own or "its line"), fix.lines))
+        is_stock = fix.for_stock_model and chosen.get("has_stock_model")
+        lines = fix.for_stock_model if is_stock else fix.lines
+        edits.append((fix.where.format(own or "its line"), lines))
     return {
         "where": ", and ".join(where for where, _ in edits),
         "lines": "\n".join(lines for _, lines in edits).format_map({**UNCHOSEN, **chosen}),

@@ -1,5 +1,6 @@
 """Fixes, as the hook applies them, on real PyTorch."""
 
+import ast
 import os
 import subprocess
 
@@ -8,6 +9,8 @@ import pytest
 from gpulab.remote import files
 from playbooks.passes.kind import hook_files
 from playbooks.tuning import fix_file
+from playbooks.tuning.fixes import FIXES
+from playbooks.tuning.instructions import for_fix
 from tests.support.forking import workload_python
 
 pytestmark = pytest.mark.linux
@@ -16,7 +19,7 @@ SHAPES = """
 import torch
 compiled = []
 backend = lambda graph, _: compiled.append(graph) or graph
-torch.compile = lambda function, mode, real=torch.compile: real(function, backend=backend)
+torch.compile = lambda function, mode=None, real=torch.compile: real(function, backend=backend)
 model = torch.nn.Sequential(torch.nn.Linear(2, 2))
 for rows in (4, 4, 4, 3, 4, 4):
     model(torch.ones(rows, 2))
@@ -114,6 +117,17 @@ def test_each_model_is_compiled_whole_and_for_its_own_shapes(fix, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
     assert printed(["-c", THREE_MODELS], fix).split() == ["2", "3", "4"]
+
+
+@pytest.mark.parametrize("fix", ["compile", "cuda-graphs"])
+def test_the_line_to_paste_compiles_a_plain_sequential_too(fix):
+    report = "from gpulab_hook import tuned\nprint(tuned.chosen())"
+    chosen = ast.literal_eval(printed(["-c", f"{SHAPES}print()\n{report}"], fix).splitlines()[-1])
+    line = for_fix(FIXES[fix], [], chosen)["lines"]
+
+    pasted = SHAPES.replace("for rows", f"{line}\nfor rows")
+
+    assert printed(["-c", pasted]).split()[0] == "1"
 
 
 def test_one_static_cache_serves_many_prompts_and_changes_no_answer():

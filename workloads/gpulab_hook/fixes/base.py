@@ -20,7 +20,7 @@ Call = Callable[..., Any]
 applied: dict[str, dict[object, traceback.StackSummary]] = {}
 MOST_NOTES = 8
 withdrawn: dict[str, str] = {}  # why a fix has left something alone after all
-chosen: dict[str, object] = {}  # settings that depend on the machine
+chosen: dict[str, object] = {}  # settings that depend on the machine or the program
 # Each is given a model and the function that calls it, and returns a function to use instead.
 model_fixes: list[Callable[[Any, Call], Call]] = []
 _model_numbers = itertools.count()
@@ -73,6 +73,7 @@ def compile_call(model: Any, **settings: Any) -> Call:
 
     frame.__code__ = frame.__code__.replace(co_name=f"model_{next(_model_numbers)}")
     is_stock = str(getattr(model.forward, "__module__", "")).startswith("torch.nn.modules")
+    chosen["has_stock_model"] = is_stock or chosen.get("has_stock_model", False)
     compiled: Call = torch.compile(frame if is_stock else model._call_impl, **settings)
     torch._dynamo.config.skip_nnmodule_hook_guards = False  # or hooks that come later are ignored
     return compiled
