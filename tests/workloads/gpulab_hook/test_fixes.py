@@ -19,7 +19,7 @@ SHAPES = """
 import torch
 compiled = []
 backend = lambda graph, _: compiled.append(graph) or graph
-torch.compile = lambda function, mode=None, real=torch.compile: real(function, backend=backend)
+torch.compile = lambda function, mode, real=torch.compile: real(function, backend=backend)
 model = torch.nn.Sequential(torch.nn.Linear(2, 2))
 for rows in (4, 4, 4, 3, 4, 4):
     model(torch.ones(rows, 2))
@@ -121,11 +121,12 @@ def test_each_model_is_compiled_whole_and_for_its_own_shapes(fix, monkeypatch):
 
 @pytest.mark.parametrize("fix", ["compile", "cuda-graphs"])
 def test_the_line_to_paste_compiles_a_plain_sequential_too(fix):
+    program = SHAPES.replace(", mode,", ", mode=None,")
     report = "from gpulab_hook import tuned\nprint(tuned.chosen())"
-    chosen = ast.literal_eval(printed(["-c", f"{SHAPES}print()\n{report}"], fix).splitlines()[-1])
+    chosen = ast.literal_eval(printed(["-c", f"{program}print()\n{report}"], fix).splitlines()[-1])
     line = for_fix(FIXES[fix], [], chosen)["lines"]
 
-    pasted = SHAPES.replace("for rows", f"{line}\nfor rows")
+    pasted = program.replace("for rows", f"{line}\nfor rows")
 
     assert printed(["-c", pasted]).split()[0] == "1"
 
