@@ -22,7 +22,7 @@ from gpulab.units import format_time
 RUNS_APART = 3
 # More than the usual ten minutes, since the jobs share the cores, and each is paused while another
 # is timed.
-BUDGET = "16m"
+BUDGET = "14m"
 
 
 @dataclass
@@ -52,9 +52,9 @@ class Job:
     def time(
         self, version: str, edits: list[public.Edit], *files: Path, together: bool = False
     ) -> float:
-        """Return the mean step of a copy, over several runs, by the stopwatch.
+        """Return the mean step of a copy, by the stopwatch, in the middle one of several runs.
 
-        They start `together` only once the compiler's cache is warm.
+        The first may fill the driver's cache. They start `together` once the compiler's is warm.
         """
         program = self.program
         clock = [{"after": program.imports_end, "text": "import stopwatch"}, program.stopwatch]
@@ -64,7 +64,7 @@ class Job:
         steps = "{skipped} {timed}".format(**program.stopwatch)
         env = {"PYTHONPATH": PYTHONPATH, "GPULAB_STOPWATCH": steps}
         with ThreadPoolExecutor(RUNS_APART if together else 1) as pool:
-            return statistics.fmean(pool.map(partial(self._run, code, env), range(RUNS_APART)))
+            return statistics.median(pool.map(partial(self._run, code, env), range(RUNS_APART)))
 
     def _run(self, code: Path, env: dict[str, str], number: int) -> int:
         job = f"{self.program.name}-{code.name}-{number}"

@@ -214,6 +214,7 @@ FIXES = {
         "model.compile()",
         for_stock_model="model = torch.compile(model)  # take checkpoints of model._orig_mod",
         answers=("elementwise-chain", "memory-bound", "slow-operator", "unfused-attention"),
+        helpers=("compiling",),
         compiles=True,
     ),
     "cuda-graphs": Fix(
@@ -235,6 +236,7 @@ FIXES = {
         'model = torch.compile(model, mode="reduce-overhead")',
         answers=("launch-bound",),
         replaces=("compile",),
+        helpers=("compiling",),
         compiles=True,
     ),
 }

@@ -8,6 +8,11 @@ from playbooks.tuning.fixes import Fix
 
 TRAINER = "transformers/trainer.py"
 IN_TRAINER = "in the TrainingArguments of the Trainer that runs at {}"
+# Without it, nn.Transformer reads its mask, and so cannot be compiled.
+CAUSAL_HINT = (
+    "where a TransformerEncoder or TransformerDecoder is given a mask",
+    "is_causal=False  # True for a causal mask; a decoder calls it tgt_is_causal",
+)
 UNCHOSEN = {"workers": "N", "device": "cuda"}  # for a fix that changed nothing
 
 
@@ -25,6 +30,8 @@ def for_fix(fix: Fix, places: Sequence[Applied], chosen: Mapping[str, object]) -
         is_stock = fix.for_stock_model and chosen.get("has_stock_model")
         lines = fix.for_stock_model if is_stock else fix.lines
         edits.append((fix.where.format(own or "its line"), lines))
+    if "compiling" in fix.helpers and chosen.get("has_unknown_mask"):
+        edits.append(CAUSAL_HINT)
     return {
         "where": ", and ".join(where for where, _ in edits),
         "lines": "\n".join(lines for _, lines in edits).format_map({**UNCHOSEN, **chosen}),

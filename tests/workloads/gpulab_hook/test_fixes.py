@@ -42,6 +42,25 @@ for rows, model in enumerate([nn.Sequential(*layers(2)), nn.Sequential(*layers(3
     for _ in range(3):
         model(torch.ones(rows, 2)).sum().backward()
 """
+MASKED = """
+import torch
+from torch import nn
+graphs = []
+backend = lambda graph, _: graphs.append(str(graph.graph).count("multi_head_attention")) or graph
+torch.compile = lambda function, mode=None, real=torch.compile: real(function, backend=backend)
+torch.manual_seed(0)
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, dropout=0), 2)
+    def forward(self, x, mask):
+        return self.encoder(x, mask=mask)
+model, causal = Model(), nn.Transformer.generate_square_subsequent_mask(5)
+for mask in (causal, causal, causal.T.contiguous()):
+    print(round(model(torch.randn(5, 3, 8), mask)[1, 0, 0].item(), 4), end=" ")
+from gpulab_hook import tuned
+print("\\n", (len(graphs), all(graphs), tuned.chosen()))
+"""
 GENERATING = """
 import torch, transformers
 torch.manual_seed(0)
@@ -129,6 +148,31 @@ def test_the_line_to_paste_compiles_a_plain_sequential_too(fix):
     pasted = program.replace("for rows", f"{line}\nfor rows")
 
     assert printed(["-c", pasted]).split()[0] == "1"
+
+
+@pytest.mark.parametrize("fix", ["compile", "cuda-graphs"])
+def test_a_transformer_with_a_mask_is_one_graph_by_the_file_and_by_the_pasted_lines(fix):
+    def run(program, *fixes):
+        outputs, compiled = printed(["-c", program], *fixes).splitlines()
+        return outputs, *ast.literal_eval(compiled)
+
+    outputs, graphs, has_attention, chosen = run(MASKED, fix)
+
+    assert (outputs, graphs, has_attention) == (run(MASKED)[0], 1, True)
+    call, argument = for_fix(FIXES[fix], [], chosen)["lines"].splitlines()
+    pasted = MASKED.replace("mask=mask)", f"mask=mask, {argument}\n)")
+    assert run(pasted.replace("for mask", f"{call}\nfor mask"))[:3] == (outputs, 1, True)
+
+
+def test_plain_and_replayed_calls_share_no_plan_of_cudnn_for_the_backward_pass():
+    program = """import torch
+model = torch.nn.Linear(2, 2)
+for trains in (False, True):
+    with torch.set_grad_enabled(trains):
+        model(torch.ones(2))
+    print(torch.backends.cuda.cudnn_sdp_enabled())"""
+
+    assert printed(["-c", program], "cuda-graphs").split() == ["True", "False"]
 
 
 def test_one_static_cache_serves_many_prompts_and_changes_no_answer():

@@ -1,7 +1,6 @@
 import copy
 import dataclasses
 import functools
-import itertools
 import sys
 import threading
 import time
@@ -23,7 +22,6 @@ withdrawn: dict[str, str] = {}  # why a fix has left something alone after all
 chosen: dict[str, object] = {}  # settings that depend on the machine or the program
 # Each is given a model and the function that calls it, and returns a function to use instead.
 model_fixes: list[Callable[[Any, Call], Call]] = []
-_model_numbers = itertools.count()
 
 
 def note(fix: str, changed: object = None, where: Any = None) -> None:
@@ -63,20 +61,6 @@ def seldom(fix: str, function: Call, instead: Call, seconds: float = 30) -> Call
         return function(*arguments, **options)
 
     return call
-
-
-def compile_call(model: Any, **settings: Any) -> Call:
-    """Dynamo starts in no frame of torch.nn, so a Sequential gets one, with a cache of its own."""
-
-    def frame(*arguments: Any, **options: Any) -> Any:
-        return model._call_impl(*arguments, **options)
-
-    frame.__code__ = frame.__code__.replace(co_name=f"model_{next(_model_numbers)}")
-    is_stock = str(getattr(model.forward, "__module__", "")).startswith("torch.nn.modules")
-    chosen["has_stock_model"] = is_stock or chosen.get("has_stock_model", False)
-    compiled: Call = torch.compile(frame if is_stock else model._call_impl, **settings)
-    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or hooks that come later are ignored
-    return compiled
 
 
 def on_models(fix: Callable[[Any, Call], Call]) -> None:

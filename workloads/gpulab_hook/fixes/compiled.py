@@ -1,7 +1,8 @@
 # compile: models run under torch.compile.
 from typing import Any
 
-from gpulab_hook.fixes.base import Call, compile_call, note, on_models
+from gpulab_hook.fixes.base import Call, note, on_models
+from gpulab_hook.fixes.compiling import compile_call
 
 
 def compile_model(model: Any, call: Call) -> Call:

@@ -4,7 +4,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten
 
-from gpulab_hook.fixes.base import Call, compile_call, map_tensors, note, on_models
+from gpulab_hook.fixes.base import Call, map_tensors, note, on_models
+from gpulab_hook.fixes.compiling import compile_call
 
 
 def capture_model(model: Any, call: Call) -> Call:
@@ -18,6 +19,10 @@ def capture_model(model: Any, call: Call) -> Call:
         not made inside a graph. Outputs are copied, since the next replay writes over them.
         """
         nonlocal latest
+        if torch.is_grad_enabled():
+            # Plain and compiled calls would share cuDNN's plan for attention's backward pass,
+            # though they lay its gradient out differently. That gives wrong gradients.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         tensors = filter(torch.is_tensor, tree_flatten((arguments, options))[0])
         kind = [model.training, torch.is_grad_enabled(), *(tensor.shape for tensor in tensors)]
         is_repeated, latest = kind == latest, kind
