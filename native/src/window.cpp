@@ -20,6 +20,7 @@ void Window::open() {
   const std::lock_guard lock(mutex_);
   if (!may_open_ || depth_++) return;
   has_launches_ = false;
+  if (!admitted_.empty()) floor_ = std::max(floor_, admitted_.back().last + 1);
   serial_ = openings_++ % UINT16_MAX + 1;
   recorder_.moment(Moment::kOpened);
 }
@@ -38,26 +39,36 @@ void Window::close_for_good() {
   if (std::exchange(depth_, 0)) recorder_.moment(Moment::kClosed);
 }
 
-bool Window::extend(uint64_t correlation, bool starts_work) {
+// Threads come here out of the order of their numbers. Yet a window's range must hold exactly the
+// calls that it admitted, or a kernel would be kept without its launch.
+bool Window::decide(uint64_t correlation, bool starts_work) {
   const std::lock_guard lock(mutex_);
-  if (!depth_) return false;
-  under_way_ += starts_work;
-  if (!has_launches_) {
-    if (admitted_.size() == kWindowsRemembered) admitted_.pop_front();
-    admitted_.push_back({correlation, correlation});
-    has_launches_ = true;
+  if (depth_ && correlation >= floor_) {
+    if (!std::exchange(has_launches_, true)) {
+      if (admitted_.size() == kWindowsRemembered) admitted_.pop_front();
+      admitted_.push_back({correlation, correlation});
+    }
+    Launches& launches = admitted_.back();
+    launches = {std::min(launches.first, correlation), std::max(launches.last, correlation)};
+  } else if (!is_admitted(correlation)) {
+    floor_ = std::max(floor_, correlation + 1);
+    return false;
   }
-  Launches& launches = admitted_.back();
-  launches = {std::min(launches.first, correlation), std::max(launches.last, correlation)};
+  under_way_ += starts_work;
   return true;
 }
 
 bool Window::covers(uint64_t correlation) const {
   if (always_open_) return true;
   const std::lock_guard lock(mutex_);
+  return is_admitted(correlation);
+}
+
+bool Window::is_admitted(uint64_t correlation) const {
+  if (admitted_.empty() || admitted_.back().last < correlation) return false;
   const auto window = std::partition_point(admitted_.begin(), admitted_.end(),
                                            [&](const Launches& l) { return l.last < correlation; });
-  return window != admitted_.end() && window->first <= correlation;
+  return window->first <= correlation;
 }
 
 bool Window::had_calls() const {

@@ -30,7 +30,7 @@ class Window {
   // Asked as a call begins. If true, the call's GPU work is covered from then on. A call that
   // `starts_work` is then under way, until it leaves.
   bool admit(uint64_t correlation, bool starts_work) {
-    return always_open_ || (serial() && extend(correlation, starts_work));
+    return always_open_ || decide(correlation, starts_work);
   }
   void leave() {
     if (!always_open_) --under_way_;
@@ -48,7 +48,8 @@ class Window {
     uint64_t first, last;
   };
 
-  bool extend(uint64_t correlation, bool starts_work);
+  bool decide(uint64_t correlation, bool starts_work);
+  bool is_admitted(uint64_t correlation) const;
 
   Recorder& recorder_;
   const bool always_open_;
@@ -61,6 +62,7 @@ class Window {
   uint64_t openings_ = 0;
   bool has_launches_ = false;
   std::deque<Launches> admitted_;
+  uint64_t floor_ = 0;  // the lowest number that may still join a window
 };
 
 }  // namespace gpulab

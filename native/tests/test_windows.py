@@ -147,6 +147,31 @@ def test_a_launch_that_is_held_up_as_its_window_closes_keeps_its_kernel(trace):
     assert run.column(KERNELS) == ["held up"]
 
 
+@pytest.mark.parametrize(
+    ("edge", "kept"),
+    [
+        ("late.start(); wait(); cuda.launch('inside'); cuda.profiler(0)", ["told late"]),
+        ("cuda.profiler(0); late.start(); wait(); cuda.launch('outside'); cuda.profiler(1)", []),
+    ],
+)
+def test_threads_that_overtake_each_other_at_a_windows_edge_leave_no_kernel_without_its_launch(
+    trace, edge, kept
+):
+    run = trace(
+        f"""
+        late = threading.Thread(target=cuda.launch, args=["told late"])
+        wait = lambda: time.sleep(0.3)
+        cuda.init(); cuda.profiler(1); cuda.launch("keeps CUPTI on", 2_000_000_000)
+        {edge}
+        late.join(); cuda.profiler(1); cuda.launch("inside"); cuda.sync()
+    """,
+        GPULAB_CAPTURE="profiler-api",
+    )
+
+    assert [name for name in run.column(KERNELS)[1:] if name != "inside"] == kept
+    assert run.count("kernels") == run.count("calls WHERE kind = 'launch'")
+
+
 def test_a_duty_cycle_is_labelled_sampled_and_its_ids_never_collide(trace):
     run = trace(
         f"""{UNTIL}

@@ -7,7 +7,8 @@
 // STANDIN_FAIL=FUNCTION:CODE makes a function fail. STANDIN_VERSION and STANDIN_FIRST_ID set those.
 // Work goes to each of STANDIN_GPUS in turn. The driver is too old to hook STANDIN_UNKNOWN_CALL.
 // STANDIN_CLOCK is the ID of its own clock. A kernel named "fatal" makes it fail for good, and the
-// record of one named "incomplete" cannot be read. One named "held up" takes long to launch.
+// record of one named "incomplete" cannot be read. One named "held up" takes long to launch, and
+// one named "told late" is slow between getting its ID and its first callback.
 
 #include <time.h>
 #include <unistd.h>
@@ -189,6 +190,7 @@ void observe(const Call& call) {
   data.correlationId = s.next_id++;
   data.correlationData = &scratch;
   lock.unlock();
+  if (!strcmp(call.name, "told late")) usleep(900'000);
   if (callback) callback(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, call.id, &data);
   if (!strcmp(call.name, "held up")) usleep(900'000);
 
