@@ -22,7 +22,7 @@ from gpulab.units import format_time
 RUNS_APART = 3
 # More than the usual ten minutes, since the jobs share the cores, and each is paused while another
 # is timed.
-BUDGET = "14m"
+BUDGET = "15m"
 
 
 @dataclass
