@@ -19,7 +19,7 @@ from gpulab.progress import say
 from gpulab.remote import commands
 from gpulab.units import format_time
 
-RUNS_APART = 3
+ROUNDS, BY_HAND = 3, "by-hand"
 # More than the usual ten minutes, since the jobs share the cores, and each is paused while another
 # is timed.
 BUDGET = "15m"
@@ -49,24 +49,25 @@ class Job:
         command = shlex.join(self.command)
         return profiling.invoke("tune", self.python, command, code, out, *flags, on=self.machine)
 
-    def time(
-        self, version: str, edits: list[public.Edit], *files: Path, together: bool = False
-    ) -> float:
-        """Return the mean step of a copy, by the stopwatch, in the middle one of several runs.
-
-        The first may fill the driver's cache. They start `together` once the compiler's is warm.
-        """
+    def timed_copy(self, version: str, edits: list[public.Edit], *files: Path) -> Path:
         program = self.program
         clock = [{"after": program.imports_end, "text": "import stopwatch"}, program.stopwatch]
         code = program.copy(self.folder / version, [*clock, *edits])
         for file in files:
             shutil.copy(file, code)
-        steps = "{skipped} {timed}".format(**program.stopwatch)
-        env = {"PYTHONPATH": PYTHONPATH, "GPULAB_STOPWATCH": steps}
-        with ThreadPoolExecutor(RUNS_APART if together else 1) as pool:
-            return statistics.median(pool.map(partial(self._run, code, env), range(RUNS_APART)))
+        return code
 
-    def _run(self, code: Path, env: dict[str, str], number: int) -> int:
+    def time_in_turns(self, copies: list[Path]) -> list[float]:
+        """Return each one's mean step, in the middle one of its runs. The host's speed drifts."""
+        with ThreadPoolExecutor(len(copies)) as pool:
+            rounds = [list(pool.map(partial(self.time, number=n), copies)) for n in range(ROUNDS)]
+        return [statistics.median(runs) for runs in zip(*rounds, strict=True)]
+
+    def time(self, code: Path, number: int) -> int:
+        steps = "{skipped} {timed}".format(**self.program.stopwatch)
+        env = {"PYTHONPATH": PYTHONPATH, "GPULAB_STOPWATCH": steps}
+        if code.name == BY_HAND:  # or it would spare `tune` some of its compiling
+            env["TORCHINDUCTOR_CACHE_DIR"] = str(code / "compiled")
         job = f"{self.program.name}-{code.name}-{number}"
         with (log := code / f"{number}.log").open("w") as output:
             self.machine.start(
@@ -141,14 +142,14 @@ def _row(job: Job) -> tuple[str, Outcome | str]:
 
 
 def _outcome(job: Job) -> Outcome:
+    plain = job.timed_copy("plain", [])
+    by_hand = job.timed_copy(BY_HAND, job.program.by_hand, public.PROGRAMS / "by_hand.py")
     with ThreadPoolExecutor() as pool:
-        plain = pool.submit(job.time, "plain", [])
-        by_hand = pool.submit(
-            job.time, "by-hand", job.program.by_hand, public.PROGRAMS / "by_hand.py"
-        )
+        pool.submit(job.time, by_hand, 0)  # only to compile it meanwhile
         tuned = job.tune()
     if not tuned["file"]:
-        return Outcome(tuned, plain.result(), plain.result(), by_hand.result())
+        plain_ns, by_hand_ns = job.time_in_turns([plain, by_hand])
+        return Outcome(tuned, plain_ns, plain_ns, by_hand_ns)
     imported = [{"after": job.program.imports_end, "text": "import tuned"}]
-    with_file = job.time("with-file", imported, Path(tuned["file"]), together=True)
-    return Outcome(tuned, plain.result(), with_file, by_hand.result())
+    with_file = job.timed_copy("with-file", imported, Path(tuned["file"]))
+    return Outcome(tuned, *job.time_in_turns([plain, with_file, by_hand]))

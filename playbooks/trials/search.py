@@ -154,18 +154,21 @@ class Search:
             for run in (self.best.runs[-1], first)
         )
         trial.estimate = estimate = estimate_of(judge(before, after))
-        if estimate.verdict == "unclear" and self._has_time_to_spare(_runs_in_turns(name)):
+        if estimate.verdict == "unclear":
+            # What saves the GPU's time may show only once the launches are compiled away.
+            will_compile = fixes.compiles(self._waiting) and not FIXES[name].compiles
+            is_paced = self.signs.has_gpu and before.unsteady >= PACED_BY_THE_CPU
+            may_show_later = will_compile and is_paced
+            if may_show_later and FIXES[name].adds_launches:  # turns would only show that
+                return None
+            if not self._has_time_to_spare(_runs_in_turns(name)):
+                is_harmless = estimate.ratio < 1 + NOISE_OF_A_RUN
+                stays = looks_faster(estimate) or (may_show_later and is_harmless)
+                return None if stays else NO_FASTER
             if estimate.ratio < 1 + NOISE_OF_A_RUN * before.unsteady:
                 trial.estimate = speed_ups.trial_rounds(
                     self.versions, self.best, trial.version, self._has_time_to_spare
                 )
-        elif estimate.verdict == "unclear":
-            # What saves the GPU's time may show only once the launches are compiled away.
-            will_compile = fixes.compiles(self._waiting) and not FIXES[name].compiles
-            is_paced = self.signs.has_gpu and before.unsteady >= PACED_BY_THE_CPU
-            is_harmless = estimate.ratio < 1 + NOISE_OF_A_RUN or FIXES[name].adds_launches
-            may_show_later = will_compile and is_paced and is_harmless
-            return None if looks_faster(estimate) or may_show_later else NO_FASTER
         if trial.estimate.verdict == "slower":
             return SLOWER
         is_faster = trial.estimate.verdict == "faster" and looks_faster(trial.estimate)
@@ -268,7 +271,7 @@ class Search:
     def _unsteady_share(self) -> float:
         """Return the share of a step that the GPU does not pace. Fixes shorten its work."""
         busy_ns = self.signs.summary["steps"]["gpu_busy_ns"] or 0
-        is_outdated = self.best.runs[-1].mean_step_ns < busy_ns * (1 - PACED_BY_THE_CPU)
+        is_outdated = self.best.runs[-1].mean_step_ns < busy_ns * (1 - NOISE_OF_A_RUN)
         return 1 if is_outdated else max(0, 1 - busy_ns / self.signs.step_ns)
 
     def _has_time_to_spare(self, runs: int) -> bool:

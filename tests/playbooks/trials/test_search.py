@@ -20,6 +20,7 @@ class Program:
     has_gpu, step_ns = True, 100
 
     crashes = crashes_later = wrong = idle = leaks = ()  # the fixes with each outcome
+    together = 1  # what "lower" does once it is compiled
     calls = ()  # pairs of a fix, and how many times as often the model is called with it
 
     def __init__(self, factors, seconds=math.inf, noise=(1, 1.001), **outcomes):
@@ -33,6 +34,7 @@ class Program:
         if set(version.fixes) & set(self.crashes):
             raise GpulabError("The program failed.", "", "RuntimeError: view size")
         step = 100 * math.prod(self.factors[name] for name in version.fixes)
+        step *= self.together if {"lower", "compiled"} <= set(version.fixes) else 1
         noise = self.noise[len(version.runs) % len(self.noise)] if version.fixes else 1
         run = of_steps([[step * noise] * 8])
         calls = math.prod(times for name, times in self.calls if name in version.fixes)
@@ -66,7 +68,7 @@ def searched(monkeypatch):
             took_effect = lambda *_, name=name: name not in unseen  # noqa: E731
             precision = "bfloat16" if name == "lower" else None
             fix = SimpleNamespace(replaces=(), precision=precision, took_effect=took_effect)
-            fix.compiles, fix.adds_launches = name == "compiled", False
+            fix.compiles, fix.adds_launches = name == "compiled", name == "lower"
             monkeypatch.setitem(fixes.FIXES, name, fix)
         monkeypatch.setattr(fixes, "suggested", lambda _: list(factors))
         monkeypatch.setattr(search, "Signs", lambda signs: signs)
@@ -166,6 +168,15 @@ def test_on_a_short_budget_fixes_get_one_run_each_and_one_proof_so_that_compilin
     assert [len(done.trials[name].version.runs) for name in ("small", "hidden")] == [1, 1]
     assert done.versions.proofs == {("small", "hidden", "compiled")}
     assert done.final.gain.verdict == "faster"
+
+
+@pytest.mark.parametrize(("crashes", "kept"), [([], ["lower", "compiled"]), (["compiled"], [])])
+def test_a_fix_that_adds_launches_waits_for_the_compiler_however_much_time_there_is(
+    searched, crashes, kept
+):
+    done = searched({"lower": 1.06, "compiled": 0.9}, together=0.5, crashes=crashes)
+
+    assert done.best.fixes == kept
 
 
 def test_what_waited_for_the_compiler_is_dropped_if_that_fails(searched):

@@ -36,9 +36,9 @@ def is_known_as_causal(mask: Any, is_causal: Any = None, size: Any = None) -> An
     return _detect_causal_mask(mask, is_causal, size)
 
 
-@torch.compiler.assume_constant_result  # so it runs once, while the model is compiled
 def _note_unknown_mask() -> None:
     chosen["has_unknown_mask"] = True
 
 
+torch.compiler.assume_constant_result(_note_unknown_mask)  # it runs once, while compiling
 _transformer._detect_is_causal_mask = is_known_as_causal
