@@ -71,8 +71,6 @@ def tune(
             signs = Signs(versions.profile(versions.original, has_gpu))
             versions.learn_from(signs, deadline)
             versions.outlast_first_uses()
-            if has_gpu:
-                versions.outlast_graph_capture()
             search = Search(versions, signs, OVERTIME * seconds)
             search.run()
         except BaseException as error:

@@ -221,10 +221,12 @@ void Collector::subscribe() {
   // Its own clock is another one under WSL, and can jump.
   cupti_.cuptiActivityRegisterTimestampCallback([]() -> uint64_t { return now_ns(); });
   if (cupti_.version >= kCupti12_4) {
-    // A flush retires a thread's own buffer. A shared one stays open on a GPU that never idles.
-    uint8_t on = 1;
-    size_t size = sizeof on;
-    cupti_.cuptiActivitySetAttribute(kPerThreadBuffers, &size, &on);
+    // A flush can free a thread's own buffer while that thread is launching, which crashes the
+    // program inside CUPTI 13.0. So all threads share one, though CUDA 13 has them apart by
+    // default.
+    uint8_t off = 0;
+    size_t size = sizeof off;
+    cupti_.cuptiActivitySetAttribute(kPerThreadBuffers, &size, &off);
   }
   cupti_.check(cupti_.cuptiActivityRegisterCallbacks(buffer_requested, buffer_completed),
                "cuptiActivityRegisterCallbacks");
@@ -286,6 +288,7 @@ void Collector::detach_if_wanted() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || !detach_wanted_.exchange(false)) return;
   flush(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+  if (!may_detach_) return;  // a second thread came during the flush
   if (cupti_.cuptiFinalize() == CUPTI_SUCCESS) state_ = State::kDetached;
 }
 

@@ -115,6 +115,20 @@ def test_cupti_is_only_disabled_where_finalising_it_is_unsafe(trace, hazard, var
     assert trace(program, GPULAB_DURATION="500ms", **variables).stdout == "0\n"
 
 
+def test_a_thread_that_comes_during_the_last_flush_keeps_cupti_attached(trace):
+    program = """
+        cuda.init()
+        while cuda.is_tracing():
+            cuda.launch("only thread"); time.sleep(0.002)
+        time.sleep(0.1)
+        threading.Timer(0.2, cuda.poll).start()
+        cuda.sync()
+        print(cuda.calls_of("cuptiFinalize"))
+    """
+
+    assert trace(program, GPULAB_DURATION="300ms", STANDIN_FORCED_FLUSH_US=900_000).stdout == "0\n"
+
+
 def test_graphs_keep_their_kernels_in_every_window(trace):
     run = trace(
         """

@@ -31,8 +31,6 @@ from playbooks.tuning.signs import Signs
 SHORTEST_TIMEOUT_SECONDS = 60
 PATIENCE = 2  # for a trial's first run, in runs of the original
 USUAL_WARMUP, MOST_FIRST_USES, UNEVEN = 3, 3, 1.1
-# A graph takes a plain call, a compiled one and its capture. Then the GPU's queue has to fill.
-WARMUP_FOR_GRAPHS = 5
 TOO_LONG_TO_COMPILE = "Compiling needs a larger --budget."
 # With a GPU, and without.
 PROFILE_PASSES = {True: ["baseline", "trace", "torch"], False: ["baseline", "sample", "torch"]}
@@ -122,12 +120,6 @@ class Versions:
                 self.original.add(session)
                 return
         self.workload.warmup = warmup  # the program ends too soon for that
-
-    def outlast_graph_capture(self) -> None:
-        """All versions warm up for as long, so that they are timed on the same steps."""
-        is_long_enough = len(self.original.runs[-1].figures[STEP][0]) > WARMUP_FOR_GRAPHS
-        if is_long_enough and self.workload.warmup is None:
-            self.workload.warmup = WARMUP_FOR_GRAPHS
 
     def time(self, version: Version, to_compile_seconds: float = math.inf) -> Timings:
         """Time one run. A first one that is plainly too slow is given up."""

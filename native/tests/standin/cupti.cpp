@@ -6,6 +6,7 @@
 //
 // STANDIN_FAIL=FUNCTION:CODE makes a function fail. STANDIN_VERSION and STANDIN_FIRST_ID set those.
 // Work goes to each of STANDIN_GPUS in turn. The driver is too old to hook STANDIN_UNKNOWN_CALL.
+// A forced flush takes STANDIN_FORCED_FLUSH_US.
 // STANDIN_CLOCK is the ID of its own clock. A kernel named "fatal" makes it fail for good, and the
 // record of one named "incomplete" cannot be read. One named "held up" takes long to launch, and
 // one named "told late" is slow between getting its ID and its first callback.
@@ -81,6 +82,7 @@ struct State {
   uint64_t gpu_free_at = 0;
   size_t dropped = 0;
   bool tells_of_failure = false;
+  bool has_buffers_per_thread = setting("STANDIN_VERSION", CUPTI_API_VERSION) >= 130000;
   std::map<std::string, long> counts;
 };
 State& s = *new State;
@@ -284,7 +286,9 @@ CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle, CUpti_Callb
   return CUPTI_SUCCESS;
 }
 
-CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute, size_t*, void*) {
+CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute attribute, size_t*, void* value) {
+  if (attribute == CUPTI_ACTIVITY_ATTR_PER_THREAD_ACTIVITY_BUFFER)
+    s.has_buffers_per_thread = *static_cast<uint8_t*>(value);
   return CUPTI_SUCCESS;
 }
 
@@ -342,8 +346,12 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
   {
     ENTER;
     s.counts["flush in main thread"] += gettid() == getpid();
-    if (!s.buffers.empty()) s.buffers.back().retired = true;
+    // The real one crashes only now and then, if a thread is launching.
+    if (s.has_buffers_per_thread) abort();
+    // A shared buffer stays open while it has unfinished work.
+    if (!s.buffers.empty() && s.buffers.back().done_at <= now()) s.buffers.back().retired = true;
   }
+  if (flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED) usleep(setting("STANDIN_FORCED_FLUSH_US", 0));
   deliver(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
   return CUPTI_SUCCESS;
 }
