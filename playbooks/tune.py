@@ -106,8 +106,15 @@ def _result(search: Search, folder: Path) -> dict[str, Any]:
         "steps_to_break_even": search.steps_to_break_even(),
         "remaining": summary["findings"],
         "gpu": next((gpu["name"] for gpu in summary["devices"]), None),
-        "largest_batch": summary["memory"]["largest_batch"] if summary["memory"] else None,
+        "largest_batch_factor": _largest_batch_factor(search),
     }
+
+
+def _largest_batch_factor(search: Search) -> float | None:
+    """Take the lower of two. A static cache grows with the batch, yet outlives the steps."""
+    memories = (signs.summary["memory"] for signs in (search.first_signs, search.signs))
+    factors = [memory["largest_batch_factor"] if memory else None for memory in memories]
+    return min(filter(None, factors)) if all(factors) else None
 
 
 def _gain(estimate: Estimate | None) -> Row:

@@ -57,6 +57,12 @@ def notes(result: Result) -> list[str]:
             f"{', '.join(result['at_full_precision']['fixes'])}, the program runs "
             f"{gain(result['at_full_precision'])}: {result['full_precision_file']}"
         )
+        timed = [*lowering, *result["at_full_precision"]["fixes"]]
+        if untimed := [row["id"] for row in kept if row["id"] not in timed]:
+            lines.append(
+                f"That version also lacks {', '.join(untimed)}, for want of time. So the "
+                "difference between the two is not due to precision alone."
+            )
     elif lowering and len(lowering) < len(kept):
         lines.append(
             f"That gain includes lower precision ({', '.join(lowering)}). The other fixes were "
@@ -98,9 +104,10 @@ def remaining(result: Result) -> list[str]:
             if finding["id"] in row["answers"] and not row["kept"]
         )
         lines.append(f"{finding['title']}{where}.{cost} {finding['advice']}{''.join(failed)}")
-    if size := result["largest_batch"]:
+    if (factor := int(result["largest_batch_factor"] or 0)) > 1:
         lines.append(
-            f"A batch of about {size:,} would fit. That was not tried: it changes training."
+            f"A batch about {factor:,} times as large would fit. That was not tried, since it "
+            "changes what the program computes."
         )
     return lines
 

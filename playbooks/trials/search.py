@@ -101,7 +101,8 @@ class Search:
         saved_ns = self.final.before_ns - self.final.after_ns
         if len(trials) < len(added):
             saved_ns = min(saved_ns, sum(trial.clearly_saved_ns for trial in trials))
-        spent_ns = max(t.version.first_start_up_ns for t in trials) - original.first_start_up_ns
+        # The original's first run is no measure: it may have compiled too, or met a cold disk.
+        spent_ns = max(t.version.start_ups_ns[0] for t in trials) - min(original.start_ups_ns)
         return math.ceil(max(0, spent_ns) / saved_ns) if saved_ns > 0 else None
 
     def _start_round(self) -> bool:

@@ -44,7 +44,8 @@ class Version:
     applied: dict[str, Any] = field(default_factory=dict)  # where each fix changed something
     withdrawn: dict[str, str] = field(default_factory=dict)  # why one left something alone
     chosen: dict[str, Any] = field(default_factory=dict)  # the settings that the fixes took
-    first_start_up_ns: float = 0  # all of its first run but the measured steps, with cold caches
+    # All of each run but the measured steps. The first had cold caches.
+    start_ups_ns: list[float] = field(default_factory=list)
     run_seconds: float = 0  # of its latest run, from start to end
     agreement: Agreement | None = None
 
@@ -57,10 +58,8 @@ class Version:
         if timed.basis != "step":
             raise GpulabError("No steps were found.", "Mark them, as docs/reference/steps.md says.")
         wall_ns = session.manifest.passes[timed.timed_by].wall_ns or 0
-        if not self.runs:
-            steps = timed.figures[STEP][0]
-            ranks = session.query(f"SELECT DISTINCT process FROM {timed.timed_by}.steps")
-            self.first_start_up_ns = wall_ns - sum(steps) / len(ranks)
+        ranks = session.query(f"SELECT DISTINCT process FROM {timed.timed_by}.steps")
+        self.start_ups_ns.append(wall_ns - sum(timed.figures[STEP][0]) / len(ranks))
         self.run_seconds = wall_ns / 1e9
         for probed in _probed(session):
             self.applied |= probed.get("fixes", {})
@@ -170,7 +169,8 @@ class Versions:
         workload = self.workload.model_copy(deep=True, update={"fixes": version.fixes})
         workload.env |= env or {}
         # What confirms a result may overrun the deadline, but a run that hangs is ended.
-        longest = PATIENCE * max(version.first_start_up_ns / 1e9, self.original.run_seconds)
+        cold_seconds = next(iter(version.start_ups_ns), 0) / 1e9
+        longest = PATIENCE * max(cold_seconds, self.original.run_seconds)
         left = min(most_seconds, max(longest, self.deadline - time.monotonic()))
         left = max(SHORTEST_TIMEOUT_SECONDS, left)
         plan = Plan.model_validate(

@@ -176,6 +176,32 @@ def test_accumulated_batches_count_as_samples_and_a_call_for_a_metric_does_not(p
     assert summary["throughput"]["samples_per_step"] == 16
 
 
+@pytest.mark.parametrize(
+    ("batches", "samples"),
+    [
+        ("[torch.ones(16, 4, dtype=int)] * 99", None),
+        ("DataLoader(torch.ones(999, 16, dtype=int), 4, collate_fn=nn.utils.rnn.pad_sequence)", 4),
+    ],
+)
+def test_the_length_of_a_sequence_that_comes_first_is_not_taken_for_the_samples(
+    profiled, batches, samples
+):
+    summary = profiled(
+        f"""
+        from torch.utils.data import DataLoader
+        words = nn.Sequential(nn.Embedding(2, 8), nn.LSTM(8, 8))
+        update = torch.optim.SGD(words.parameters())
+        for batch in {batches}:
+            words(batch)[0].sum().backward()
+            update.step()
+        """,
+        passes="baseline",
+    )
+
+    counts = [summary["throughput"][f"{unit}_per_step"] for unit in ("samples", "tokens")]
+    assert counts == [samples, 64]
+
+
 def test_a_program_with_a_profiler_of_its_own_is_told_where_that_starts(profiled):
     summary = profiled(
         """

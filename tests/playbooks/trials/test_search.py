@@ -41,7 +41,8 @@ class Program:
         unsteady = float("compiled" in self.factors)
         version.runs.append(replace(run, unsteady=unsteady, calls_per_step=calls))
         version.applied = {name: None for name in version.fixes if name not in self.idle}
-        version.run_seconds, version.first_start_up_ns = 10, 1000 * ("compiled" in version.fixes)
+        version.run_seconds, is_cold = 10, not (version.fixes or version.start_ups_ns)
+        version.start_ups_ns.append(5000 if is_cold else 1000 * ("compiled" in version.fixes))
         return version.runs[-1]
 
     def prove(self, version):

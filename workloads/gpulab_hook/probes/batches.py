@@ -24,6 +24,7 @@ class Probe(BaseProbe):
         self._loaded: list[Counter[str]] = [Counter()]  # by step
         self._inputs: dict[int, list[Counter[str]]] = {}  # by outermost module, in one step
         self._generations, self._has_generated = 0, False
+        self._may_be_sequence_first = False
         self._call: Counter[str] = Counter()  # the one under way
         if torch := sys.modules.get("torch"):
             self._module_call = torch.nn.Module._wrapped_call_impl.__code__
@@ -64,12 +65,17 @@ class Probe(BaseProbe):
             counts = sum(calls, Counter[str]())
         counts["each_call"] = calls[-1]["samples"]
         del counts["trains"]
-        return {"batch": {"read_from": "the model's inputs", **counts}}
+        if self._may_be_sequence_first:  # or the model turns its inputs round, which we cannot see
+            del counts["samples"], counts["each_call"]
+        return {"batch": {"read_from": "the model's inputs", **counts}} if counts else None
 
     def _counting(self, next_batch: Any) -> Any:
         @functools.wraps(next_batch)
         def counting(loading: Any) -> Any:
             if counts := _count(batch := next_batch(loading)):
+                size = getattr(loading._index_sampler, "batch_size", None)
+                if size and counts["tokens"] == size * counts["samples"]:  # the sequence is first
+                    counts["samples"] = size
                 self._loaded[-1].update(counts, batches=1)
             return batch
 
@@ -96,6 +102,8 @@ class Probe(BaseProbe):
             if has_weights and (counts := _count([given["args"], given["kwargs"]])):
                 self._inputs.setdefault(id(given["self"]), []).append(counts)
                 self._call = counts
+                layouts = (vars(part).get("batch_first") for part in given["self"].modules())
+                self._may_be_sequence_first |= any(layout is False for layout in layouts)
         else:
             return None
         frame.f_trace_lines = False
