@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from playbooks import flags
-from playbooks.trials.versions import Version, Versions
+from playbooks.trials.versions import Version
 from playbooks.tuning import agreement
 from playbooks.tuning.fixes import FIXES
 from playbooks.tuning.signs import Signs
+from tests.support.versions import versions_in
 
 PYTHON = os.environ.get("GPULAB_TEST_PYTHON", "python3")
 PROGRAMS = Path(__file__).parent / "programs"
@@ -20,10 +20,7 @@ FIXED = {
 
 
 def versions_of(program, folder):
-    workload = flags.workload(None, f"python untuned.py {program}", PYTHON)
-    flags.add_steps(workload, "10")
-    flags.add_project(workload, str(PROGRAMS), None, (), (), ())
-    return Versions(workload, flags.plan("local", None, None), folder)
+    return versions_in(PROGRAMS, f"python untuned.py {program}", PYTHON, folder, steps=10)
 
 
 @pytest.mark.parametrize("program", FIXED)
@@ -45,3 +42,9 @@ def test_the_fixes_are_proved(program, tmp_path):
     proved = versions.prove(Version(FIXED[program]))
 
     assert proved.verdict != agreement.NOT_PROVED, proved
+
+
+def test_graphs_keep_the_gradients_of_attention_that_cudnn_could_run(tmp_path):
+    proved = versions_of("words", tmp_path).prove(Version(["bf16", "cuda-graphs"]))
+
+    assert proved.verdict == agreement.WITHIN_ROUNDING, proved

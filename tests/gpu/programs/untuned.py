@@ -1,4 +1,4 @@
-"""Training loops that leave much for `tune` to do: `untuned.py images` and `untuned.py text`."""
+"""Training loops that leave much for `tune` to do: `untuned.py images`, `text` or `words`."""
 
 import gc
 import sys
@@ -39,6 +39,14 @@ def text():
         return model(tokens, labels=tokens).loss
 
     return model, data, loss_of
+
+
+def words():
+    """The sequence comes first, so compiled code lays attention's gradient out in another way."""
+    length, width = (128, 512) if WIDE else (4, 16)
+    model = torch.nn.TransformerEncoderLayer(width, 8).to(DEVICE)
+    data = [tuple(torch.randn(2, length, width)) for _ in range(64)] * 100
+    return model, data, lambda x, y: (model(x.transpose(0, 1)) - y.transpose(0, 1)).square().mean()
 
 
 if __name__ == "__main__":
