@@ -90,11 +90,12 @@ def _result(search: Search, folder: Path) -> dict[str, Any]:
     lowers_precision = any(row["kept"] and row["lowers_precision"] for row in rows)
     usual_ns = statistics.median(run.mean_step_ns for run in original.runs)
     final = search.final or FinalRounds(NO_GAIN, usual_ns, usual_ns)
-    exact, without = (search.exact, final.exact_gain) if lowers_precision else (best, final.gain)
+    exact, without = (search.exact, final.exact) if lowers_precision else (best, final)
     summary = search.signs.summary
     return {
         **_gain(final.gain),
-        "at_full_precision": _gain(without) | {"fixes": exact.fixes if exact else []},
+        "at_full_precision": _gain(without.gain if without else None)
+        | {"fixes": exact.fixes if exact else []},
         "agreement": best.agreement.verdict if is_tuned and best.agreement else None,
         "weights_by_norm_only": best.agreement.by_norm_only if is_tuned and best.agreement else 0,
         "ratio_of_calls": final.ratio_of_calls,

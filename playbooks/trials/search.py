@@ -36,6 +36,7 @@ COMPILING_RUNS = 24
 PACED_BY_THE_CPU = 0.3  # of a step
 SLOWER, UNCLEAR = "It is slower.", "It is not clearly faster."
 NO_FASTER = "Its one run was no faster."
+NOT_NEEDED = "In the final rounds, the program was as fast without it."
 LEAKS = "With it, memory grows in every step."
 NO_TIME = "The budget ran out before it could be tried."
 
@@ -176,10 +177,12 @@ class Search:
         return None if is_faster else UNCLEAR
 
     def _drop_what_waited_for_the_compiler(self, began_with: Version) -> None:
-        added = self._added_since(began_with)
-        idle = (name for name in added if not looks_faster(self.trials[name].estimate))
-        if not fixes.compiles(added) and (name := next(idle, None)):
-            self._go_back_before(name, NO_FASTER)
+        if idle := self._waited_in_vain(self._added_since(began_with)):
+            self._go_back_before(idle[0], NO_FASTER)
+
+    def _waited_in_vain(self, added: list[str]) -> list[str]:
+        idle = [name for name in added if not looks_faster(self.trials[name].estimate)]
+        return [] if fixes.compiles(added) else idle
 
     def _go_back_before(self, name: str, reason: str) -> None:
         """Drop a fix. Those that were kept after it are tried anew."""
@@ -204,6 +207,7 @@ class Search:
         for name in self._added_since(began_with):
             if reason := self._why_not_proved(self.trials[name].version):
                 self._go_back_before(name, reason)
+                self._drop_what_waited_for_the_compiler(began_with)
                 return
 
     def _profile_again(self, began_with: Version) -> None:
@@ -214,12 +218,15 @@ class Search:
             earlier = ((n, self._signs_or_harm(self.trials[n].version)) for n in added[:-1])
             harms = ((name, harm) for name, harm in earlier if isinstance(harm, str))
             self._go_back_before(*next(harms, (added[-1], after)))
+            self._drop_what_waited_for_the_compiler(began_with)
             if self.best is not began_with:
                 self._profile_again(began_with)
             return
         for name in added:
             if not FIXES[name].took_effect(self.signs, after):
                 self.trials[name].reason = "The profile shows no sign that it took effect."
+        for name in self._waited_in_vain([n for n in added if not self.trials[n].reason]):
+            self.trials[name].reason = NO_FASTER
         dropped = [name for name in added if self.trials[name].reason]
         if dropped == added:
             self.best = began_with
@@ -250,12 +257,21 @@ class Search:
             self.exact = self._at_full_precision()
             deadline = self.versions.deadline + self.overtime_seconds
             self.final = speed_ups.final_rounds(self.versions, self.best, self.exact, deadline)
+            self._drop_needless_rounding(self.final)
             reason = self.final.why_not_faster
         if reason:
             for name in self._added_since(original):
                 self.trials[name].reason = reason
             self.best, self.signs = original, self.first_signs
             self.final = self.exact = None
+
+    def _drop_needless_rounding(self, final: FinalRounds) -> None:
+        if not (self.exact and final.is_as_fast_exactly):
+            return
+        if not isinstance(signs := self._signs_or_harm(self.exact), str):
+            for name in self._added_since(self.exact):
+                self.trials[name].reason = NOT_NEEDED
+            self.best, self.signs, self.final, self.exact = self.exact, signs, final.exact, None
 
     def _at_full_precision(self) -> Version | None:
         """Leave out what lowers precision, and also what compiles if that would take too long."""

@@ -22,7 +22,14 @@ class FinalRounds:
     before_ns: float
     after_ns: float  # for as much work as before
     ratio_of_calls: float = 1
-    exact_gain: Estimate | None = None  # without the fixes that lower precision
+    exact: "FinalRounds | None" = None  # without the fixes that lower precision
+
+    @property
+    def is_as_fast_exactly(self) -> bool:
+        exact = self.exact and self.exact.gain
+        return bool(
+            exact and exact.verdict == "faster" and exact.ratio < self.gain.ratio * LEAST_GAIN
+        )
 
     @property
     def why_not_faster(self) -> str | None:
@@ -66,12 +73,16 @@ def final_rounds(
 
     runs, judgement = turns.until_clear(run, _is_settled, has_time_for, FINAL_LOOKS)
     before, after = map(pooled, runs)
-    work = ratio_of_calls(before, after) or 1
-    after_ns = after.mean_step_ns / work
-    final = FinalRounds(estimate_of(judgement), before.mean_step_ns, after_ns, work)
+    final = _outcome(before, after, judgement)
     if exact:
-        final.exact_gain = estimate_of(judge(before, pooled(exact_runs), interleaved=True))
+        after = pooled(exact_runs)
+        final.exact = _outcome(before, after, judge(before, after, interleaved=True))
     return final
+
+
+def _outcome(before: Timings, after: Timings, judgement: Judgement) -> FinalRounds:
+    work = ratio_of_calls(before, after) or 1
+    return FinalRounds(estimate_of(judgement), before.mean_step_ns, after.mean_step_ns / work, work)
 
 
 def looks_faster(estimate: Estimate | None) -> bool:

@@ -177,29 +177,33 @@ def test_accumulated_batches_count_as_samples_and_a_call_for_a_metric_does_not(p
 
 
 @pytest.mark.parametrize(
-    ("batches", "samples"),
+    ("first", "batches", "counts"),
     [
-        ("[torch.ones(16, 4, dtype=int)] * 99", None),
-        ("DataLoader(torch.ones(999, 16, dtype=int), 4, collate_fn=nn.utils.rnn.pad_sequence)", 4),
+        ("nn.Embedding(2, 8)", "[torch.ones(16, 4, dtype=int)] * 99", [None, 64]),
+        ("nn.Identity()", "[torch.ones(16, 4, 8)] * 99", [None, 64]),
+        ("nn.Embedding(2, 8)", "padded(torch.ones(999, 16, dtype=int))", [4, 64]),
+        ("nn.Identity()", "padded(torch.ones(999, 16, 8))", [4, None]),
+        ("nn.Flatten(2)", "[torch.ones(4, 3, 2, 4)] * 99", [4, None]),
     ],
+    ids=["tokens", "features", "loaded tokens", "loaded features", "images"],
 )
 def test_the_length_of_a_sequence_that_comes_first_is_not_taken_for_the_samples(
-    profiled, batches, samples
+    profiled, first, batches, counts
 ):
     summary = profiled(
         f"""
-        from torch.utils.data import DataLoader
-        words = nn.Sequential(nn.Embedding(2, 8), nn.LSTM(8, 8))
-        update = torch.optim.SGD(words.parameters())
+        def padded(rows):
+            return torch.utils.data.DataLoader(rows, 4, collate_fn=nn.utils.rnn.pad_sequence)
+        reader = nn.Sequential({first}, nn.LSTM(8, 8))
+        update = torch.optim.SGD(reader.parameters())
         for batch in {batches}:
-            words(batch)[0].sum().backward()
+            reader(batch)[0].sum().backward()
             update.step()
         """,
         passes="baseline",
     )
 
-    counts = [summary["throughput"][f"{unit}_per_step"] for unit in ("samples", "tokens")]
-    assert counts == [samples, 64]
+    assert [summary["throughput"][f"{unit}_per_step"] for unit in ("samples", "tokens")] == counts
 
 
 def test_a_program_with_a_profiler_of_its_own_is_told_where_that_starts(profiled):

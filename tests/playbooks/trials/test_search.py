@@ -149,7 +149,7 @@ def test_the_gain_is_also_timed_without_lower_precision(searched):
     done = searched({"lower": 0.5, "exact": 0.5})
 
     assert done.exact.fixes == ["exact"]
-    assert (done.final.gain.ratio, done.final.exact_gain.ratio) == pytest.approx(
+    assert (done.final.gain.ratio, done.final.exact.gain.ratio) == pytest.approx(
         (0.25, 0.5), rel=0.01
     )
 
@@ -178,6 +178,21 @@ def test_a_fix_that_adds_launches_waits_for_the_compiler_however_much_time_there
     done = searched({"lower": 1.06, "compiled": 0.9}, together=0.5, crashes=crashes)
 
     assert done.best.fixes == kept
+
+
+def test_lower_precision_that_gains_nothing_even_when_compiled_is_not_handed_over(searched):
+    done = searched({"lower": 1.25, "compiled": 0.5})
+
+    assert (done.best.fixes, done.trials["lower"].reason) == (["compiled"], search.NOT_NEEDED)
+    assert (done.final.gain.ratio, done.exact) == (pytest.approx(0.5, rel=0.01), None)
+
+
+@pytest.mark.parametrize("outcome", ["wrong", "leaks", "unseen"])
+def test_what_waited_for_the_compiler_goes_with_it_at_any_later_check(searched, outcome):
+    factors = {"good": 0.8, "lower": 1.12, "compiled": 0.5}
+
+    for seconds in (200, math.inf):
+        assert searched(factors, seconds=seconds, **{outcome: ["compiled"]}).best.fixes == ["good"]
 
 
 def test_what_waited_for_the_compiler_is_dropped_if_that_fails(searched):

@@ -164,6 +164,22 @@ def test_a_transformer_with_a_mask_is_one_graph_by_the_file_and_by_the_pasted_li
     assert run(pasted.replace("for mask", f"{call}\nfor mask"))[:3] == (outputs, 1, True)
 
 
+def test_a_layer_that_goes_by_the_causal_hint_alone_still_gets_it():
+    own_layer = """class Layer(nn.TransformerEncoderLayer):
+    def forward(self, x, src_mask=None, src_key_padding_mask=None, is_causal=False):
+        x = x.transpose(0, 1)
+        x = nn.functional.scaled_dot_product_attention(x, x, x, is_causal=is_causal)
+        return x.transpose(0, 1)
+class Model"""
+    program = MASKED.replace("nn.TransformerEncoderLayer", "Layer").replace(
+        "class Model", own_layer
+    )
+
+    plain, fixed = (printed(["-c", program], *fixes).splitlines()[0] for fixes in ([], ["compile"]))
+
+    assert fixed == plain
+
+
 def test_plain_and_replayed_calls_share_no_plan_of_cudnn_for_the_backward_pass():
     program = """import torch
 model = torch.nn.Linear(2, 2)

@@ -65,16 +65,17 @@ class Probe(BaseProbe):
             counts = sum(calls, Counter[str]())
         counts["each_call"] = calls[-1]["samples"]
         del counts["trains"]
-        if self._may_be_sequence_first:  # or the model turns its inputs round, which we cannot see
-            del counts["samples"], counts["each_call"]
-        return {"batch": {"read_from": "the model's inputs", **counts}} if counts else None
+        positions = counts.pop("positions", 0)
+        if positions and self._may_be_sequence_first:  # which is the same in either layout
+            counts = Counter(tokens=positions)
+        return {"batch": {"read_from": "the model's inputs", **counts}}
 
     def _counting(self, next_batch: Any) -> Any:
         @functools.wraps(next_batch)
         def counting(loading: Any) -> Any:
             if counts := _count(batch := next_batch(loading)):
                 size = getattr(loading._index_sampler, "batch_size", None)
-                if size and counts["tokens"] == size * counts["samples"]:  # the sequence is first
+                if size and counts["positions"] == size * counts["samples"]:  # sequence first
                     counts["samples"] = size
                 self._loaded[-1].update(counts, batches=1)
             return batch
@@ -127,12 +128,16 @@ def _note_gradient(outputs: Any, call: Counter[str]) -> None:
 
 
 def _count(batch: Any) -> Counter[str]:
-    """Go by the first tensor. It holds tokens if it is a matrix of whole numbers."""
+    """Go by the first tensor. It holds tokens if it is a matrix of whole numbers.
+
+    If it may be a batch of sequences, `positions` counts their elements.
+    """
     if isinstance(batch, sys.modules["torch"].Tensor):
         if batch.is_nested or not batch.ndim:
             return Counter()
         has_tokens = batch.ndim == 2 and str(batch.dtype) in TOKEN_TYPES
-        return +Counter(samples=batch.shape[0], tokens=batch.numel() * has_tokens)
+        positions = batch.shape[:2].numel() if has_tokens or batch.ndim == 3 else 0
+        return +Counter(samples=batch.shape[0], tokens=positions * has_tokens, positions=positions)
     if isinstance(batch, Mapping):
         batch = [*(batch[key] for key in USUAL_KEYS if key in batch), *batch.values()]
     parts = batch[:16] if isinstance(batch, (list, tuple)) else ()
