@@ -17,7 +17,8 @@ IMPORT = re.compile(r"^(import \w+|from [\w.]+ import .+)\n", re.MULTILINE)
 def source(names: Collection[str]) -> str:
     ordered = sorted(names, key=[*INNERMOST, *FIXES].index)
     base = (project_root() / "workloads/gpulab_hook/fixes/base.py").read_text()
-    parts = [base, *(FIXES[name].source for name in ordered)]
+    # Fixes can share a helper, which must run only once.
+    parts = dict.fromkeys([base, *(part for name in ordered for part in FIXES[name].sources)])
     imports = {line for part in parts for line in IMPORT.findall(part) if "gpulab" not in line}
     bodies = (re.sub(r"\n{4,}", "\n\n\n", IMPORT.sub("", part)).strip() for part in parts)
     head = HEAD.format(names=", ".join(ordered))

@@ -35,9 +35,9 @@ class Fix:
     adds_launches: bool = False  # so it can be slower, until they are compiled away
 
     @property
-    def source(self) -> str:
+    def sources(self) -> list[str]:
         folder = project_root() / "workloads/gpulab_hook/fixes"
-        return "\n\n".join((folder / f"{m}.py").read_text() for m in (*self.helpers, self.module))
+        return [(folder / f"{name}.py").read_text() for name in (*self.helpers, self.module)]
 
 
 def _costs(cause: str) -> Callable[[Signs], bool]:

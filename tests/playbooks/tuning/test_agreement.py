@@ -80,7 +80,7 @@ def test_the_loader_fix_leaves_an_iterable_dataset_alone(versions):
 
 @pytest.mark.parametrize(("source", "precision", "reason"), BROKEN.values(), ids=BROKEN)
 def test_a_change_of_results_is_refused(versions, monkeypatch, source, precision, reason):
-    fix = SimpleNamespace(source=textwrap.dedent(source), precision=precision)
+    fix = SimpleNamespace(sources=[textwrap.dedent(source)], precision=precision)
     monkeypatch.setitem(FIXES, "broken", fix)
 
     proved = versions.prove(Version(["broken"]))
@@ -95,7 +95,7 @@ def test_a_fix_that_fails_only_in_an_optional_pass_has_no_profile(versions, monk
             assert not torch.autograd._profiler_enabled(), "at a later step"
         torch.optim.Adam.zero_grad = fail
     """
-    monkeypatch.setitem(FIXES, "late", SimpleNamespace(source=textwrap.dedent(source)))
+    monkeypatch.setitem(FIXES, "late", SimpleNamespace(sources=[textwrap.dedent(source)]))
 
     with pytest.raises(GpulabError, match="failed in the torch pass") as failure:
         versions.profile(Version(["late"]), has_gpu=False)

@@ -164,6 +164,12 @@ def test_a_transformer_with_a_mask_is_one_graph_by_the_file_and_by_the_pasted_li
     assert run(pasted.replace("for mask", f"{call}\nfor mask"))[:3] == (outputs, 1, True)
 
 
+def test_two_fixes_that_share_a_helper_work_together():
+    plain = printed(["-c", MASKED]).splitlines()[0]
+
+    assert printed(["-c", MASKED], "compile", "cuda-graphs").splitlines()[0] == plain
+
+
 def test_a_layer_that_goes_by_the_causal_hint_alone_still_gets_it():
     own_layer = """class Layer(nn.TransformerEncoderLayer):
     def forward(self, x, src_mask=None, src_key_padding_mask=None, is_causal=False):
