@@ -13,12 +13,11 @@ import requests
 from playbooks.jupyter import fetch_notebooks
 from tests import host_programs
 from tests.support.machine import until
+from tests.support.machine_fixtures import NO_GPU
 from tests.support.sessions import INVOKE, failure_of, invoke
 from tests.support.stories import story
 
 pytestmark = pytest.mark.linux
-
-NO_GPU = {"/usr/local/sbin/nvidia-smi": "#!/bin/sh\n"}
 
 
 def refuses(address, port):

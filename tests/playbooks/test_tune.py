@@ -8,6 +8,7 @@ import pytest
 from gpulab.session.session import open_session
 from playbooks.trials.versions import counted_timings
 from tests.support.forking import workload_python
+from tests.support.machine_fixtures import NO_GPU
 from tests.support.sessions import failure_of, invoke, result_of
 from tests.support.stories import story
 
@@ -66,6 +67,29 @@ def test_what_no_fix_can_change_is_named_at_its_line(tuned):
 
 def test_the_project_is_only_read(tuned):
     assert tuned.files == ["train.py"]
+
+
+def test_a_stored_session_is_tuned_on_another_host(make_machine, tmp_path):
+    machine = make_machine(files=NO_GPU)
+    (project := tmp_path / "project").mkdir()
+    (project / "train.py").write_text(TRAINING)
+    flags = ["--host=local", f"--python={workload_python()}", "--steps=6", "--passes=baseline"]
+    flags += [f"--sync={project}", "--command=python train.py 1000", "--out=first"]
+    result_of(invoke("profile", *flags, "--json"))
+
+    result = result_of(invoke("tune", "--session=first", f"--host={machine.target}", "--json"))
+
+    assert [fix["id"] for fix in result["fixes"] if fix["kept"]] == ["no-gc-collect"]
+    assert open_session(result["after"]["session"]).manifest.plan.host == machine.target
+
+
+def test_the_advice_for_a_commands_session_is_tried_and_checked(tuned, tmp_path):
+    flags = [f"--advice={tuned.result['before']['session']}", "--host=local", "--json"]
+
+    plain, fixed = result_of(invoke("sweep", *flags, cwd=tmp_path))["rows"]
+
+    assert (plain["gain"], list(fixed["changes"].values())) == (None, ["no-gc-collect"])
+    assert fixed["gain"] > 1 and fixed["outputs"] == "same"
 
 
 def test_the_file_applies_the_fix_in_a_python_without_gpulab(tuned):

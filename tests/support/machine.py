@@ -77,7 +77,8 @@ class Machine:
             "SetEnv": " ".join(f'"{name}={value}"' for name, value in variables.items()),
         }
         seen = [home, prefix, python, cuda, models]
-        private = [home / name for name in ("notes", "sessions", "notebooks", "agents", "files")]
+        of_runs = ("notes", "sessions", "notebooks", "agents", "files", "code", "work")
+        private = [home / name for name in of_runs]
         locks = [lock for lock in home.glob("*/.*.lock") if lock.parent not in private]
         owned = [HOME, home, *private, *home.glob("*/"), *locks]
         plan = {

@@ -14,6 +14,8 @@ from tests import host_programs
 from tests.support import repository, sshd
 from tests.support.machine import PARTS, Machine
 
+NO_GPU = {"/usr/local/sbin/nvidia-smi": "#!/bin/sh\n"}  # as a machine's `files`
+
 
 @functools.cache
 def _standin_cuda():
