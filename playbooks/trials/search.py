@@ -266,7 +266,7 @@ class Search:
             self.final = self.exact = None
 
     def _drop_needless_rounding(self, final: FinalRounds) -> None:
-        if not (self.exact and final.is_as_fast_exactly):
+        if not (self.exact and final.is_as_fast_at_full_precision):
             return
         if not isinstance(signs := self._signs_or_harm(self.exact), str):
             for name in self._added_since(self.exact):

@@ -25,7 +25,7 @@ class FinalRounds:
     exact: "FinalRounds | None" = None  # without the fixes that lower precision
 
     @property
-    def is_as_fast_exactly(self) -> bool:
+    def is_as_fast_at_full_precision(self) -> bool:
         exact = self.exact and self.exact.gain
         return bool(
             exact and exact.verdict == "faster" and exact.ratio < self.gain.ratio * LEAST_GAIN
