@@ -49,8 +49,6 @@ constexpr std::pair<const char*, SiteKind> kHooks[] = {
     {"cuLibraryLoad*", SiteKind::kLoad},
     {"cuGraphInstantiate*", SiteKind::kLoad},
     {"cuGraphExecUpdate*", SiteKind::kLoad}};
-// Not recorded, but they give away threads that never launch: a loader's pinning, NCCL's watchdog.
-constexpr const char* kSignsOfLife[] = {"cuEventQuery*", "cuStreamQuery*", "cuEventRecord*"};
 constexpr uint32_t kCallbackIdsToTry = CUPTI_DRIVER_TRACE_CBID_SIZE + 512;
 
 // CUPTI_ACTIVITY_ATTR_PER_THREAD_ACTIVITY_BUFFER, which older headers lack.
@@ -85,7 +83,7 @@ Collector::Collector(const Settings& settings, Recorder& recorder, Window& windo
       origins_(stack_source(settings.stacks)),
       activity_(cupti_, recorder, window, correlations_, origins_),
       // Windows that the program opens come too often for it to pay.
-      may_detach_(settings.detach && capture_ == Capture::kTimed && cupti_.version >= kCupti12_6) {
+      detacher_(cupti_, settings.detach && capture_ == Capture::kTimed) {
   recorder.fact("cupti_path", cupti_.path);
   recorder.fact("cupti_version", std::to_string(cupti_.version));
   recorder.fact("stacks", origins_.name());
@@ -106,8 +104,7 @@ std::unique_lock<std::mutex> Collector::hold() {
 }
 
 template <typename Change>
-void Collector::change_state(Change change) {
-  const auto held = hold();
+void Collector::stop_on_failure(Change change) {
   try {
     change();
   } catch (const std::exception& error) {
@@ -117,13 +114,15 @@ void Collector::change_state(Change change) {
 }
 
 void Collector::listen() {
-  change_state([&] {
+  const auto held = hold();
+  stop_on_failure([&] {
     if (state_ == State::kDetached) subscribe();
   });
 }
 
 void Collector::trace() {
-  change_state([&] {
+  const auto held = hold();
+  stop_on_failure([&] {
     detach_wanted_ = false;
     if (state_ == State::kDetached) subscribe();
     if (state_ == State::kListening) enable_activity();
@@ -133,7 +132,6 @@ void Collector::trace() {
 bool Collector::collect() {
   const auto held = hold();
   if (state_ == State::kStopped) activity_.read_returned();
-  if (state_ == State::kListening) detach_wanted_ = has_seen_a_call_.load();
   if (state_ != State::kTracing) return false;
   // A call that began in the window may get its buffer after the window has closed.
   const auto finished = window_.finished();
@@ -145,9 +143,7 @@ bool Collector::collect() {
   if (!finished || finished != window_.finished() || !activity_.drained()) return true;
   if (!can_disable()) return false;
   disable_activity();
-  // Once used, CUPTI slows every CUDA call until it is finalised. Only the calls that the program
-  // has made since it was attached say whether that is safe.
-  detach_wanted_ = has_seen_a_call_.load();
+  detach_wanted_ = true;
   return false;
 }
 
@@ -178,12 +174,8 @@ void Collector::find_apis() {
     for (const auto& [pattern, kind] : kHooks) {
       if (fnmatch(pattern, name, 0) == 0) apis_[id] = {name, kind};
     }
-    apis_[id].hooked = apis_[id].kind != SiteKind::kNone;
-    for (const char* pattern : kSignsOfLife)
-      apis_[id].hooked |= may_detach_ && fnmatch(pattern, name, 0) == 0;
     for (const char* pattern : kSignsOfAGraph)
       apis_[id].uses_graph |= fnmatch(pattern, name, 0) == 0;
-    apis_[id].hooked |= apis_[id].uses_graph;
   }
   // Some libraries call these in a loop, so they are hooked only on request.
   if (capture_ == Capture::kProfilerApi) {
@@ -194,9 +186,9 @@ void Collector::find_apis() {
 
 // Subscribing comes first: it is the call that fails if another profiler is in the process.
 void Collector::subscribe() {
+  detacher_.await_the_last_thread();
   cupti_.check(cupti_.cuptiSubscribe(&subscriber_, callback, nullptr), "cuptiSubscribe");
   state_ = State::kListening;
-  has_seen_a_call_ = false;
   if (apis_.empty()) {
     find_apis();
   } else {
@@ -206,7 +198,7 @@ void Collector::subscribe() {
   // give all of a thread's later calls the same correlation ID.
   hooked_since_ns_ = kNever;
   for (uint32_t id = 0; id < apis_.size(); ++id) {
-    if (!apis_[id].hooked && apis_[id].control == Control::kNone) continue;
+    if (!apis_[id].is_hooked()) continue;
     const auto result = cupti_.cuptiEnableCallback(1, subscriber_, CUPTI_CB_DOMAIN_DRIVER_API, id);
     // A CUPTI that is newer than the driver names calls that it cannot hook.
     if (result != CUPTI_ERROR_INVALID_PARAMETER || id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel)
@@ -258,6 +250,7 @@ void Collector::trace_peer_copies(bool on) {
 // Before the call runs. Nearly every process gets past this without a lock.
 inline void Collector::on_graph() {
   has_graphs_ = true;
+  detacher_.rule_out();
   if (!traces_peer_copies_) return;
   const std::lock_guard lock(mutex_);
   trace_peer_copies(false);
@@ -270,29 +263,21 @@ void Collector::stop() {
   detach_wanted_ = false;
 }
 
-// Finalising while another thread launches, or with graphs about, has stalled a program for seconds
-// and failed its kernels. One sight of either rules it out for the life of the process.
-inline void Collector::note_caller(const Api& api) {
-  if (!may_detach_.load(std::memory_order_relaxed)) return;
-  has_seen_a_call_.store(true, std::memory_order_relaxed);
-  const pthread_t self = pthread_self();
-  pthread_t first{};
-  first_caller_.compare_exchange_strong(first, self);
-  if ((first && first != self) || api.uses_graph) may_detach_ = false;
-}
-
 // CUPTI may only be finalised as an API call returns. The end of a wait is the safest such place:
 // the program is not capturing a graph there, and has just let the GPU catch up.
 void Collector::detach_if_wanted() {
-  if (!detach_wanted_.load(std::memory_order_relaxed) || !may_detach_) return;
+  if (!detach_wanted_.load(std::memory_order_relaxed) || !detacher_.is_safe()) return;
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || !detach_wanted_.exchange(false)) return;
+  if (!lock || !detach_wanted_.exchange(false) || has_failed_) return;
   flush(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
-  if (!may_detach_) return;  // a second thread came during the flush
-  if (cupti_.cuptiFinalize() == CUPTI_SUCCESS) state_ = State::kDetached;
+  if (!detacher_.is_safe()) return;  // another thread has ruled it out during the flush
+  stop_on_failure([&] {
+    detacher_.begin(subscriber_);
+    state_ = State::kDetached;
+  });
 }
 
-inline void Collector::on_call(const Api& api, const CUpti_CallbackData& call) {
+inline void Collector::record(const Api& api, const CUpti_CallbackData& call) {
   uint64_t& start = *call.correlationData;
   const int64_t hooked_since = hooked_since_ns_.load(std::memory_order_acquire);
   const bool starts_work = api.kind != SiteKind::kSync;
@@ -316,8 +301,18 @@ inline void Collector::on_call(const Api& api, const CUpti_CallbackData& call) {
   if (api.kind == SiteKind::kSync) detach_if_wanted();
 }
 
+inline void Collector::on_driver_call(CUpti_CallbackId id, const CUpti_CallbackData& call) {
+  const Api& api = apis_[id];
+  const bool has_ended = call.callbackSite == CUPTI_API_EXIT;
+  if (api.uses_graph) on_graph();
+  if (api.kind == SiteKind::kLaunch && !has_ended) detacher_.note_launch(id, call);
+  if (api.kind != SiteKind::kNone) record(api, call);
+  if (api.control != Control::kNone && has_ended) on_control(api.control);
+}
+
 // Instantiating a graph clones its nodes, and the kernels' records name the clones.
 void Collector::on_graph_node(const CUpti_GraphData& graph, bool is_clone) {
+  detacher_.rule_out();  // the capture may have begun before CUPTI was attached
   uint64_t node = 0, original = 0;
   if (cupti_.cuptiGetGraphNodeId(graph.node, &node) != CUPTI_SUCCESS) return;
   if (!is_clone) return origins_.note_graph_node(node);
@@ -349,21 +344,20 @@ void Collector::callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id
                          const void* data) {
   guarded([&] {
     Collector* self = the_collector;
-    if (self && domain == kStateDomain && id == kFatalError)
-      return self->on_fatal_error(static_cast<const Notification*>(data)->message);
-    if (self && domain == CUPTI_CB_DOMAIN_RESOURCE) {
+    if (!self) return;
+    if (domain == CUPTI_CB_DOMAIN_DRIVER_API || domain == CUPTI_CB_DOMAIN_RUNTIME_API) {
+      const auto& call = *static_cast<const CUpti_CallbackData*>(data);
+      const bool has_ended = call.callbackSite == CUPTI_API_EXIT;
+      if (domain == CUPTI_CB_DOMAIN_DRIVER_API && id < self->apis_.size())
+        self->on_driver_call(id, call);
+      if (has_ended) self->detacher_.join();
+    } else if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
       const void* graph = static_cast<const CUpti_ResourceData*>(data)->resourceDescriptor;
-      return self->on_graph_node(*static_cast<const CUpti_GraphData*>(graph),
-                                 id == CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED);
+      self->on_graph_node(*static_cast<const CUpti_GraphData*>(graph),
+                          id == CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED);
+    } else if (domain == kStateDomain && id == kFatalError) {
+      self->on_fatal_error(static_cast<const Notification*>(data)->message);
     }
-    if (!self || domain != CUPTI_CB_DOMAIN_DRIVER_API || id >= self->apis_.size()) return;
-    const Api& api = self->apis_[id];
-    const auto& call = *static_cast<const CUpti_CallbackData*>(data);
-    self->note_caller(api);
-    if (api.uses_graph) self->on_graph();
-    if (api.kind != SiteKind::kNone) self->on_call(api, call);
-    if (api.control != Control::kNone && call.callbackSite == CUPTI_API_EXIT)
-      self->on_control(api.control);
   });
 }
 

@@ -1,8 +1,6 @@
 // Attaches to CUPTI, records the driver calls that start or await GPU work, and lets go again.
 #pragma once
 
-#include <pthread.h>
-
 #include <atomic>
 #include <mutex>
 #include <string>
@@ -11,6 +9,7 @@
 #include "activity.h"
 #include "correlations.h"
 #include "cupti_library.h"
+#include "detacher.h"
 #include "origins.h"
 #include "recorder.h"
 #include "settings.h"
@@ -48,15 +47,18 @@ class Collector {
     std::string name;
     SiteKind kind = SiteKind::kNone;
     Control control = Control::kNone;
-    bool hooked = false;
     bool uses_graph = false;
+
+    bool is_hooked() const {
+      return kind != SiteKind::kNone || control != Control::kNone || uses_graph;
+    }
   };
 
   // CUPTI 13.0.0 can deadlock when kernel records are switched off.
   bool can_disable() const { return cupti_.version != kCupti13_0_0; }
   std::unique_lock<std::mutex> hold();
   template <typename Change>
-  void change_state(Change change);
+  void stop_on_failure(Change change);
   void flush(uint32_t flags);
   void find_apis();
   void subscribe();
@@ -65,9 +67,9 @@ class Collector {
   void trace_peer_copies(bool on);
   void on_graph();
   void stop();
-  void note_caller(const Api& api);
   void detach_if_wanted();
-  void on_call(const Api& api, const CUpti_CallbackData& call);
+  void record(const Api& api, const CUpti_CallbackData& call);
+  void on_driver_call(CUpti_CallbackId id, const CUpti_CallbackData& call);
   void on_graph_node(const CUpti_GraphData& graph, bool is_clone);
   void on_fatal_error(const char* message);
   void on_control(Control control);
@@ -83,6 +85,7 @@ class Collector {
   Origins origins_;
   Correlations correlations_;
   Activity activity_;
+  Detacher detacher_;
   std::vector<Api> apis_;  // by callback ID
 
   std::mutex mutex_;
@@ -91,9 +94,6 @@ class Collector {
   bool asked_for_devices_ = false;
   uint64_t awaited_window_ = 0;
   std::atomic<int64_t> hooked_since_ns_{kNever};
-  std::atomic<bool> may_detach_;
-  std::atomic<pthread_t> first_caller_{};
-  std::atomic<bool> has_seen_a_call_{false};
   std::atomic<bool> detach_wanted_{false};
   std::atomic<bool> profiler_started_{false};
   std::atomic<bool> has_failed_{false};

@@ -18,6 +18,7 @@ namespace gpulab {
   X(cuptiActivityRegisterTimestampCallback) \
   X(cuptiActivitySetAttribute)              \
   X(cuptiEnableCallback)                    \
+  X(cuptiEnableDomain)                      \
   X(cuptiFinalize)                          \
   X(cuptiGetCallbackName)                   \
   X(cuptiGetGraphNodeId)                    \

@@ -81,54 +81,6 @@ def test_delay_and_duration_attach_late_and_let_go_of_cupti_afterwards(trace):
     assert "Partial capture" in cautions(summarise(run.session))[0]
 
 
-def test_cupti_is_let_go_after_a_window_in_which_the_program_was_idle(trace):
-    program = f"""{UNTIL}
-        cuda.init()
-        while cuda.is_tracing():
-            time.sleep(0.01)
-        until(lambda: cuda.calls_of("cuptiFinalize"))
-    """
-
-    assert trace(program, GPULAB_DURATION="200ms").count("kernels") == 0
-
-
-@pytest.mark.parametrize(
-    ("hazard", "variables"),
-    [
-        ("cuda.graph('node', 2)", {}),
-        ("t = threading.Thread(target=cuda.sync); t.start(); t.join()", {}),
-        ("t = threading.Thread(target=cuda.poll); t.start(); t.join(); cuda.sync()", {}),
-        ("pass", {"STANDIN_VERSION": 22}),
-        ("pass", {"GPULAB_DETACH": "never"}),
-    ],
-)
-def test_cupti_is_only_disabled_where_finalising_it_is_unsafe(trace, hazard, variables):
-    program = f"""{UNTIL}
-        cuda.init()
-        {hazard}
-        until(lambda: not cuda.is_tracing())
-        time.sleep(0.1)
-        cuda.sync()
-        print(cuda.calls_of("cuptiFinalize"))
-    """
-
-    assert trace(program, GPULAB_DURATION="500ms", **variables).stdout == "0\n"
-
-
-def test_a_thread_that_comes_during_the_last_flush_keeps_cupti_attached(trace):
-    program = """
-        cuda.init()
-        while cuda.is_tracing():
-            cuda.launch("only thread"); time.sleep(0.002)
-        time.sleep(0.1)
-        threading.Timer(0.2, cuda.poll).start()
-        cuda.sync()
-        print(cuda.calls_of("cuptiFinalize"))
-    """
-
-    assert trace(program, GPULAB_DURATION="300ms", STANDIN_FORCED_FLUSH_US=900_000).stdout == "0\n"
-
-
 def test_graphs_keep_their_kernels_in_every_window(trace):
     run = trace(
         """

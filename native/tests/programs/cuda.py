@@ -8,13 +8,15 @@ init = driver.standin_init
 sync = driver.standin_sync
 capture = driver.standin_capture  # adds the kernel at this place to the one graph
 free = driver.standin_free  # takes this many nanoseconds
-poll = driver.standin_poll
+poll = driver.standin_poll  # and so does this
+launch_on = driver.standin_launch_on
 profiler = driver.standin_profiler
 failed_launch = driver.standin_failed_launch
 pop = driver.standin_pop
 raw_launch = driver.standin_launch
 raw_launch.argtypes = [ctypes.c_char_p, ctypes.c_uint64]
 
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 8
 PAGEABLE, PINNED, DEVICE = 1, 2, 3
 

@@ -6,7 +6,7 @@
 //
 // STANDIN_FAIL=FUNCTION:CODE makes a function fail. STANDIN_VERSION and STANDIN_FIRST_ID set those.
 // Work goes to each of STANDIN_GPUS in turn. The driver is too old to hook STANDIN_UNKNOWN_CALL.
-// A forced flush takes STANDIN_FORCED_FLUSH_US.
+// A forced flush takes STANDIN_FORCED_FLUSH_US, and finalising STANDIN_FINALIZE_US.
 // STANDIN_CLOCK is the ID of its own clock. A kernel named "fatal" makes it fail for good, and the
 // record of one named "incomplete" cannot be read. One named "held up" takes long to launch, and
 // one named "told late" is slow between getting its ID and its first callback.
@@ -82,6 +82,7 @@ struct State {
   uint64_t gpu_free_at = 0;
   size_t dropped = 0;
   bool tells_of_failure = false;
+  bool hooks_all = false;
   bool has_buffers_per_thread = setting("STANDIN_VERSION", CUPTI_API_VERSION) >= 130000;
   std::map<std::string, long> counts;
 };
@@ -185,12 +186,16 @@ void observe(const Call& call) {
   if (!strcmp(call.name, "fatal")) return fail();
   if (call.id == CUPTI_DRIVER_TRACE_CBID_cuGraphAddKernelNode) return capture(call.count);
   std::unique_lock lock(s.mutex);
-  const CUpti_CallbackFunc callback = s.hooked.count(call.id) ? s.callback : nullptr;
+  const auto hook = [&] { return s.hooks_all || s.hooked.count(call.id) ? s.callback : nullptr; };
+  CUpti_CallbackFunc callback = hook();
+  cuLaunchKernel_params parameters{};
+  parameters.hStream = reinterpret_cast<CUstream>(call.stream);
   uint64_t scratch = 0xdead;
   CUresult result = call.result;
   CUpti_CallbackData data{};
   data.correlationId = s.next_id++;
   data.correlationData = &scratch;
+  data.functionParams = &parameters;
   lock.unlock();
   if (!strcmp(call.name, "told late")) usleep(900'000);
   if (callback) callback(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, call.id, &data);
@@ -205,12 +210,17 @@ void observe(const Call& call) {
     run(call, data.correlationId, i);
   const uint64_t idle_at = s.gpu_free_at;
   lock.unlock();
-  if (call.id == CUPTI_DRIVER_TRACE_CBID_cuMemFree_v2) usleep(call.gpu_ns / 1000);
+  if (call.id == CUPTI_DRIVER_TRACE_CBID_cuMemFree_v2 ||
+      call.id == CUPTI_DRIVER_TRACE_CBID_cuEventQuery)
+    usleep(call.gpu_ns / 1000);
   for (int64_t left;
        call.id == CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize && (left = idle_at - now()) > 0;)
     usleep(left / 1000);
   deliver(false);
 
+  lock.lock();
+  callback = hook();
+  lock.unlock();
   data.callbackSite = CUPTI_API_EXIT;
   data.functionReturnValue = &result;
   if (callback) callback(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, call.id, &data);
@@ -283,6 +293,12 @@ CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle, CUpti_Callb
     return CUPTI_ERROR_INVALID_PARAMETER;
   if (!on) abort();  // the real one then confuses the IDs of busy threads
   s.hooked.insert(id);
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiEnableDomain(uint32_t on, CUpti_SubscriberHandle, CUpti_CallbackDomain domain) {
+  ENTER;
+  if (domain == CUPTI_CB_DOMAIN_DRIVER_API) s.hooks_all = on;
   return CUPTI_SUCCESS;
 }
 
@@ -374,9 +390,11 @@ CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext, uint32_t, size_t* dropp
 }
 
 CUptiResult cuptiFinalize() {
+  usleep(setting("STANDIN_FINALIZE_US", 0));
   deliver(true);
   ENTER;
   s.callback = nullptr;
+  s.hooks_all = false;
   s.hooked.clear();
   s.enabled.clear();
   s.next_id = 1;

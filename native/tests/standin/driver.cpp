@@ -44,6 +44,12 @@ void standin_launch(const char* name, uint64_t gpu_ns) {
         1, gpu_ns});
 }
 
+void standin_launch_on(uintptr_t stream) {
+  Call call{CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, "aside"};
+  call.stream = stream;
+  make(call);
+}
+
 void standin_failed_launch() {
   Call call{CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel};
   call.result = CUDA_ERROR_INVALID_VALUE;
@@ -79,7 +85,9 @@ void standin_free(uint64_t ns) {
 
 void standin_sync() { make({CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize}); }
 
-void standin_poll() { make({CUPTI_DRIVER_TRACE_CBID_cuEventQuery}); }
+void standin_poll(uint64_t ns) {
+  make({CUPTI_DRIVER_TRACE_CBID_cuEventQuery, CUPTI_ACTIVITY_KIND_INVALID, "", 1, ns});
+}
 
 void standin_profiler(int on) {
   make({on ? CUPTI_DRIVER_TRACE_CBID_cuProfilerStart : CUPTI_DRIVER_TRACE_CBID_cuProfilerStop});

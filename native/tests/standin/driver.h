@@ -14,6 +14,7 @@ struct Call {
   uint64_t bytes = 0;
   uint8_t copy[3] = {};  // kind, from, to
   CUresult result = CUDA_SUCCESS;
+  uintptr_t stream = 0;
 };
 
 extern "C" {
@@ -22,6 +23,7 @@ extern std::atomic<bool> standin_is_starting;
 
 void standin_init();
 void standin_launch(const char* name, uint64_t gpu_ns);
+void standin_launch_on(uintptr_t stream);
 void standin_failed_launch();
 void standin_graph(const char* name, int kernels);
 void standin_copy(int kind, int from, int to, uint64_t bytes);
@@ -29,7 +31,7 @@ void standin_memset(uint64_t bytes);
 void standin_capture(int place);
 void standin_free(uint64_t ns);
 void standin_sync();
-void standin_poll();
+void standin_poll(uint64_t ns);
 void standin_profiler(int on);
 int standin_push(const char* name);
 int standin_pop();

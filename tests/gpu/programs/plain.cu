@@ -2,7 +2,10 @@
 //   plain copies        one of each kind of work
 //   plain profiler      100 kernels between cudaProfilerStart and Stop, and 200 outside
 //   plain busy MS       keeps the queue full of kernels of MS milliseconds, and never ends
-//   plain threads N     N threads launch and wait for ten seconds
+//   plain threads N     N threads launch and wait for ten seconds, each on a stream of its own
+//   plain shared N S    the same on one stream for S seconds, beside threads that poll and pin
+//   plain peer          for five seconds, a kernel waits for later ones. Fails if it waits in vain
+//   plain rare-graph    replays a graph at its start, and then not for four seconds
 
 #include <cuda_profiler_api.h>
 
@@ -13,11 +16,15 @@
 #include <thread>
 #include <vector>
 
+__device__ long long nanoseconds_now() {
+  long long time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
 __global__ void spin(long long nanoseconds) {
-  long long start, time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
-  do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  while (time - start < nanoseconds);
+  const long long start = nanoseconds_now();
+  while (nanoseconds_now() - start < nanoseconds) continue;
 }
 
 __attribute__((noinline)) void launch_several(int count, cudaStream_t stream = nullptr) {
@@ -43,29 +50,99 @@ void profiler() {
   }
 }
 
-void threads(int count) {
-  const auto until = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+template <typename Body>
+void repeat_for(int seconds, Body body) {
+  const auto until = std::chrono::steady_clock::now() + std::chrono::seconds(seconds);
+  while (std::chrono::steady_clock::now() < until) body();
+}
+
+cudaStream_t new_stream() {
+  cudaStream_t stream;
+  cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+  return stream;
+}
+
+void launch_and_wait(cudaStream_t stream) {
+  const cudaLaunchConfig_t config{1, 1, 0, stream};
+  launch_several(10, stream);
+  for (int i = 0; i < 10; ++i) cudaLaunchKernelEx(&config, spin, 0);  // as cuBLAS launches
+  if (cudaStreamSynchronize(stream) || cudaGetLastError()) abort();
+}
+
+void threads(int count, int seconds, bool share_a_stream) {
   std::vector<std::thread> workers;
   for (int i = 0; i < count; ++i) {
-    workers.emplace_back([&] {
-      cudaStream_t stream;
-      cudaStreamCreate(&stream);
-      const cudaLaunchConfig_t config{1, 1, 0, stream};
-      while (std::chrono::steady_clock::now() < until) {
-        launch_several(10, stream);
-        for (int i = 0; i < 10; ++i) cudaLaunchKernelEx(&config, spin, 0);  // as cuBLAS launches
-        if (cudaStreamSynchronize(stream) || cudaGetLastError()) abort();
-      }
-    });
+    const cudaStream_t stream = share_a_stream ? nullptr : new_stream();
+    workers.emplace_back([=] { repeat_for(seconds, [=] { launch_and_wait(stream); }); });
   }
   for (std::thread& worker : workers) worker.join();
+}
+
+void shared(int count, int seconds) {
+  cudaEvent_t event;
+  cudaEventCreate(&event);
+  const auto poll_and_launch = [=] {
+    for (int i = 0, device; i < 1000; ++i) cudaEventQuery(event), cudaGetDevice(&device);
+    launch_several(10);
+  };
+  const auto pin = [] {
+    void* memory;
+    if (cudaMallocHost(&memory, 4096) || cudaFreeHost(memory)) abort();
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  };
+  std::thread poller([=] { repeat_for(seconds, poll_and_launch); });
+  std::thread pinner([=] { repeat_for(seconds, pin); });
+  threads(count, seconds, true);
+  poller.join();
+  pinner.join();
+}
+
+__device__ volatile int sent;
+
+__global__ void send(int message) { sent = message; }
+
+__global__ void receive(int message, int* missed) {
+  const long long start = nanoseconds_now();
+  while (sent < message && nanoseconds_now() - start < 2'000'000'000) continue;
+  *missed += sent < message;
+}
+
+void peer() {
+  const cudaStream_t receiving = new_stream(), sending = new_stream();
+  int *missed, message = 0;
+  cudaMallocHost(&missed, sizeof *missed);
+  *missed = 0;
+  send<<<1, 1, 0, sending>>>(message);  // loading a kernel would wait for the GPU too
+  launch_and_wait(sending);
+  repeat_for(5, [&] {
+    receive<<<1, 1, 0, receiving>>>(++message, missed);
+    for (int i = 0; i < 3; ++i) launch_and_wait(sending);
+    send<<<1, 1, 0, sending>>>(message);
+    cudaStreamSynchronize(receiving);
+  });
+  if (*missed) fprintf(stderr, "%d kernels waited in vain\n", *missed), exit(1);
+}
+
+void rare_graph() {
+  const cudaStream_t stream = new_stream();
+  cudaGraph_t graph;
+  cudaGraphExec_t replay;
+  cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
+  launch_several(10, stream);
+  cudaStreamEndCapture(stream, &graph);
+  if (cudaGraphInstantiate(&replay, graph, 0) || cudaGraphLaunch(replay, stream)) abort();
+  repeat_for(4, [=] { launch_and_wait(stream); });
+  repeat_for(2, [=] { cudaGraphLaunch(replay, stream), launch_and_wait(stream); });
 }
 
 int main(int, char** arguments) {
   const std::string mode = arguments[1];
   if (mode == "copies") copies();
   if (mode == "profiler") profiler();
-  if (mode == "threads") threads(atoi(arguments[2]));
+  if (mode == "threads") threads(atoi(arguments[2]), 10, false);
+  if (mode == "shared") shared(atoi(arguments[2]), atoi(arguments[3]));
+  if (mode == "peer") peer();
+  if (mode == "rare-graph") rare_graph();
   if (mode == "busy") {
     cudaFree(nullptr);
     puts("started");
