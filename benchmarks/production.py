@@ -130,7 +130,7 @@ def _on(
 BENCHMARKS: dict[str, Callable[[Bench], Result]] = {
     "asleep": _on(LONG_RUNNING, asleep),
     "continuous": _on(WORKLOADS, continuous),
-    # Only FLAN-T5 has one thread and no graph, and so would let the tracer detach.
-    "continuous-attached": _on(["FLAN-T5"], partial(continuous, GPULAB_DETACH="never")),
+    # The graph server keeps CUPTI attached anyway.
+    "continuous-attached": _on(["training"], partial(continuous, GPULAB_DETACH="never")),
     "endurance": endurance,
 }

@@ -62,6 +62,12 @@ struct Notification {
   const char* message;
 };
 
+// CUPTI 13.0.0 can deadlock when kernel records are switched off. Older ones then hold up all
+// launches until the GPU is idle, which is safe only where attaching late is.
+bool can_disable(uint32_t version, const Settings& settings) {
+  return version > kCupti13_0_0 || (version < kCupti13_0_0 && !settings.attach_at_start);
+}
+
 std::unique_ptr<StackSource> stack_source(Stacks stacks) {
   if (stacks == Stacks::kPython) return python_stacks();
   if (stacks == Stacks::kNative) return native_stacks();
@@ -80,6 +86,7 @@ Collector::Collector(const Settings& settings, Recorder& recorder, Window& windo
       recorder_(recorder),
       window_(window),
       cupti_(settings.cupti_path),
+      can_disable_(can_disable(cupti_.version, settings)),
       origins_(stack_source(settings.stacks)),
       activity_(cupti_, recorder, window, correlations_, origins_),
       // Windows that the program opens come too often for it to pay.
@@ -87,7 +94,7 @@ Collector::Collector(const Settings& settings, Recorder& recorder, Window& windo
   recorder.fact("cupti_path", cupti_.path);
   recorder.fact("cupti_version", std::to_string(cupti_.version));
   recorder.fact("stacks", origins_.name());
-  if (!can_disable() && capture_ == Capture::kTimed) {
+  if (cupti_.version == kCupti13_0_0 && capture_ == Capture::kTimed) {
     throw std::runtime_error(cupti_.path + " is CUPTI 13.0.0, which can hang a program when a " +
                              "window ends; install nvidia-cuda-cupti 13.0.85 or newer");
   }
@@ -113,6 +120,12 @@ void Collector::stop_on_failure(Change change) {
   }
 }
 
+void Collector::prepare() {
+  const auto held = hold();
+  if (state_ == State::kDetached && !cupti_.cuptiSubscribe(&subscriber_, callback, nullptr))
+    cupti_.cuptiUnsubscribe(subscriber_);
+}
+
 void Collector::listen() {
   const auto held = hold();
   stop_on_failure([&] {
@@ -120,13 +133,15 @@ void Collector::listen() {
   });
 }
 
-void Collector::trace() {
+bool Collector::trace() {
   const auto held = hold();
+  const bool attaches = state_ == State::kDetached;
   stop_on_failure([&] {
     detach_wanted_ = false;
     if (state_ == State::kDetached) subscribe();
     if (state_ == State::kListening) enable_activity();
   });
+  return attaches;
 }
 
 bool Collector::collect() {
@@ -141,7 +156,8 @@ bool Collector::collect() {
   trace_peer_copies(activity_.has_several_gpus() && !has_graphs_);
   if (window_.serial()) return false;
   if (!finished || finished != window_.finished() || !activity_.drained()) return true;
-  if (!can_disable()) return false;
+  // CUPTI 12.8 crashes if it is switched off and on while CUDA is still starting.
+  if (!can_disable_ || !activity_.has_seen_work()) return false;
   disable_activity();
   detach_wanted_ = true;
   return false;
@@ -257,7 +273,7 @@ inline void Collector::on_graph() {
 }
 
 void Collector::stop() {
-  if (state_ == State::kTracing && can_disable()) disable_activity();
+  if (state_ == State::kTracing && can_disable_) disable_activity();
   if (state_ == State::kListening) cupti_.cuptiUnsubscribe(subscriber_);
   state_ = State::kStopped;
   detach_wanted_ = false;
@@ -305,7 +321,8 @@ inline void Collector::on_driver_call(CUpti_CallbackId id, const CUpti_CallbackD
   const Api& api = apis_[id];
   const bool has_ended = call.callbackSite == CUPTI_API_EXIT;
   if (api.uses_graph) on_graph();
-  if (api.kind == SiteKind::kLaunch && !has_ended) detacher_.note_launch(id, call);
+  if (api.kind == SiteKind::kLaunch || api.kind == SiteKind::kSync)
+    detacher_.note_call(id, call, api.kind == SiteKind::kLaunch);
   if (api.kind != SiteKind::kNone) record(api, call);
   if (api.control != Control::kNone && has_ended) on_control(api.control);
 }

@@ -23,9 +23,10 @@ class Collector {
   // Loads CUPTI, or throws.
   Collector(const Settings& settings, Recorder& recorder, Window& window);
 
-  // A failure in either is reported, and is final.
-  void listen();  // for cudaProfilerStart
-  void trace();
+  // A failure in any of these is reported, and is final.
+  void prepare();  // attaches CUPTI, but leaves it free for another profiler
+  void listen();   // for cudaProfilerStart
+  bool trace();    // true if it had to attach
 
   // The writer's regular visit: collects finished work, and switches CUPTI off if no window needs
   // it. True while a closed window's work is still awaited.
@@ -54,8 +55,6 @@ class Collector {
     }
   };
 
-  // CUPTI 13.0.0 can deadlock when kernel records are switched off.
-  bool can_disable() const { return cupti_.version != kCupti13_0_0; }
   std::unique_lock<std::mutex> hold();
   template <typename Change>
   void stop_on_failure(Change change);
@@ -82,6 +81,7 @@ class Collector {
   Recorder& recorder_;
   Window& window_;
   const CuptiLibrary cupti_;
+  const bool can_disable_;
   Origins origins_;
   Correlations correlations_;
   Activity activity_;

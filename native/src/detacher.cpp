@@ -3,7 +3,6 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include <cstdlib>
 #include <optional>
 
 #include "hash.h"
@@ -11,11 +10,8 @@
 namespace gpulab {
 namespace {
 
-// A short window can miss the part of a step in which the ranks talk.
-bool is_one_of_several_ranks() {
-  const char* ranks = getenv("WORLD_SIZE");
-  return ranks && atoi(ranks) > 1;
-}
+// Each time, CUPTI leaks about 100 kB.
+constexpr int kMostDetachments = 500;
 
 std::optional<CUstream> stream_of(CUpti_CallbackId id, const void* parameters) {
   const auto or_default = [](CUstream stream, CUstream usual) { return stream ? stream : usual; };
@@ -45,8 +41,13 @@ std::optional<CUstream> stream_of(CUpti_CallbackId id, const void* parameters) {
 }  // namespace
 
 Detacher::Detacher(const CuptiLibrary& cupti, bool is_allowed)
-    : cupti_(cupti),
-      is_ruled_out_(!is_allowed || cupti.version < kCupti12_6 || is_one_of_several_ranks()) {}
+    : cupti_(cupti), is_ruled_out_(!is_allowed || cupti.version < kCupti12_6) {}
+
+void Detacher::note_thread(const CUpti_CallbackData& call) {
+  const pthread_t self = pthread_self();
+  const pthread_t other = in_a_call_.exchange(call.callbackSite == CUPTI_API_ENTER ? self : 0);
+  if (other && other != self) rule_out();
+}
 
 void Detacher::note_stream(CUpti_CallbackId id, const CUpti_CallbackData& call) {
   const auto handle = stream_of(id, call.functionParams);
@@ -61,6 +62,7 @@ void Detacher::note_stream(CUpti_CallbackId id, const CUpti_CallbackData& call) 
 void Detacher::begin(CUpti_SubscriberHandle subscriber) {
   for (const auto domain : {CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_CB_DOMAIN_RUNTIME_API})
     cupti_.check(cupti_.cuptiEnableDomain(1, subscriber, domain), "cuptiEnableDomain");
+  if (++detachments_ == kMostDetachments) rule_out();
   is_under_way_ = true;
   cupti_.check(finalise(), "cuptiFinalize");
 }
@@ -73,8 +75,9 @@ CUptiResult Detacher::finalise() {
   return result;
 }
 
-void Detacher::await_the_last_thread() const {
+void Detacher::await_the_last_thread() {
   while (threads_inside_) usleep(100);
+  in_a_call_ = 0;  // the end of that call was not seen
 }
 
 }  // namespace gpulab

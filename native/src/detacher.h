@@ -1,11 +1,14 @@
 // Whether CUPTI may be finalised under a running program, and the doing of it.
 //
-// Once used, CUPTI slows every CUDA call until it is finalised. Two things make that unsafe:
-// - A graph that it has traced faults at its next replay.
-// - Finalising, and attaching again, hold up the program's launches until the GPU is idle. That
-//   never comes if a kernel waits for one that is yet to be launched, as those of NCCL may. It
-//   takes a second stream, or another process.
+// Once used, CUPTI slows every CUDA call until it is finalised. These rule that out:
+// - A graph. Once traced, it faults at its next replay.
+// - Kernels on a second stream. Finalising and attaching hold up all launches until the GPU is
+//   idle, which never comes if a kernel waits for one that is yet to be launched.
+// - Threads that launch or wait at the same time. Those that take turns, as autograd's does, are
+//   safe, and so are those that only poll or pin memory.
 #pragma once
+
+#include <pthread.h>
 
 #include <atomic>
 
@@ -19,8 +22,10 @@ class Detacher {
 
   // What these find holds for the life of the process.
   void rule_out() { is_ruled_out_ = true; }
-  void note_launch(CUpti_CallbackId id, const CUpti_CallbackData& call) {
-    if (!is_ruled_out_.load(std::memory_order_relaxed)) note_stream(id, call);
+  void note_call(CUpti_CallbackId id, const CUpti_CallbackData& call, bool is_launch) {
+    if (is_ruled_out_.load(std::memory_order_relaxed)) return;
+    note_thread(call);
+    if (is_launch && call.callbackSite == CUPTI_API_ENTER) note_stream(id, call);
   }
   bool is_safe() const { return !is_ruled_out_ && only_stream_; }
 
@@ -32,17 +37,20 @@ class Detacher {
   }
 
   // CUPTI must not be attached again before this has returned.
-  void await_the_last_thread() const;
+  void await_the_last_thread();
 
  private:
+  void note_thread(const CUpti_CallbackData& call);
   void note_stream(CUpti_CallbackId id, const CUpti_CallbackData& call);
   CUptiResult finalise();
 
   const CuptiLibrary& cupti_;
   std::atomic<bool> is_ruled_out_;
   std::atomic<uint64_t> only_stream_{0};
+  std::atomic<pthread_t> in_a_call_{};
   std::atomic<bool> is_under_way_{false};
   std::atomic<int> threads_inside_{0};
+  int detachments_ = 0;
 };
 
 }  // namespace gpulab

@@ -1,5 +1,6 @@
 #include "settings.h"
 
+#include <glob.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -87,6 +88,31 @@ bool detach_in(const char* name) {
   return text != "never";
 }
 
+bool is_one_of_several_ranks() {
+  const auto counts = {"WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"};
+  return std::any_of(counts.begin(), counts.end(),
+                     [](const char* name) { return atoi(variable(name).c_str()) > 1; });
+}
+
+// CUDA cannot be asked while it is starting.
+bool sees_several_gpus() {
+  if (getenv("CUDA_VISIBLE_DEVICES"))
+    return variable("CUDA_VISIBLE_DEVICES").find(',') != std::string::npos;
+  glob_t devices{};
+  const bool several = glob("/dev/nvidia[0-9]*", 0, nullptr, &devices) == 0 && devices.gl_pathc > 1;
+  globfree(&devices);
+  return several;
+}
+
+// Attaching CUPTI holds up all launches until the GPU is idle. That never comes if a kernel waits
+// for one that is yet to be launched, as happens between GPUs.
+bool attach_at_start_in(const char* name) {
+  const std::string text = lowered(variable(name));
+  if (text.empty() || text == "auto") return is_one_of_several_ranks() || sees_several_gpus();
+  if (text != "start" && text != "late") refuse(name, "choose auto, start or late");
+  return text == "start";
+}
+
 // The program may change its working directory later.
 std::string absolute(const std::string& path) {
   char here[PATH_MAX];
@@ -135,7 +161,8 @@ Settings Settings::from_environment() {
   settings.cupti_path = variable("GPULAB_CUPTI");
   settings.stacks = stacks_in("GPULAB_STACKS");
   settings.max_disk_bytes = disk_cap_in("GPULAB_MAX_DISK");
-  settings.detach = detach_in("GPULAB_DETACH");
+  settings.attach_at_start = attach_at_start_in("GPULAB_ATTACH");
+  settings.detach = detach_in("GPULAB_DETACH") && !settings.attach_at_start;
   settings.control_folder = variable("GPULAB_CONTROL");
   settings.steps = quantity("GPULAB_STEPS", {{"", 1}}, "give a whole number");
   read_capture(settings);

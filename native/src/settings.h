@@ -23,6 +23,7 @@ struct Settings {
   std::chrono::nanoseconds delay{0};
   std::chrono::nanoseconds duration{0};  // zero: until the program ends
   std::chrono::nanoseconds every{0};     // zero: a single window
+  bool attach_at_start = false;
   bool detach = true;
   int64_t max_disk_bytes = 0;  // zero: no cap
 

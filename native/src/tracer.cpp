@@ -23,6 +23,8 @@ constexpr std::chrono::nanoseconds kTick = 200ms;
 constexpr std::chrono::nanoseconds kTickWhileDraining = 20ms;
 constexpr auto kLongestWaitAtExit = 10s;
 constexpr auto kLongestDrain = 5s;
+// A launch that attaching has held up gets a record but no callback. It must not fall in a window.
+constexpr auto kSettling = 20ms;
 
 // A range's handle carries what its end must know, so the tracer keeps no table of open ranges.
 constexpr int kWindowShift = 46;
@@ -115,6 +117,7 @@ void Tracer::start_cuda() {
   }
   if (settings_.capture == Capture::kProfilerApi) collector_.load()->listen();
   if (window_.serial()) collector_.load()->trace();
+  if (settings_.attach_at_start) collector_.load()->prepare();
   // Handlers run in reverse order, and ours must run while CUPTI is still whole.
   atexit(at_exit);
 }
@@ -142,7 +145,8 @@ void Tracer::end_range(uint64_t range) {
 
 void Tracer::keep_window(bool open) {
   if (open) {
-    if (Collector* collector = collector_) collector->trace();
+    Collector* collector = collector_;
+    if (collector && collector->trace()) std::this_thread::sleep_for(kSettling);
     if (!window_.serial()) window_.open();
   } else if (window_.serial()) {
     window_.close();

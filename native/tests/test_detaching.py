@@ -1,4 +1,4 @@
-"""Letting go of CUPTI between windows, where that is safe."""
+"""When CUPTI is attached, switched off and let go: never where that could harm the program."""
 
 import pytest
 
@@ -20,10 +20,54 @@ HELPERS = """
 """
 
 
-def test_cupti_is_let_go_after_a_window_in_which_the_program_was_idle(trace):
+@pytest.mark.parametrize(
+    ("variables", "at_start"),
+    [
+        ({}, False),
+        ({"WORLD_SIZE": 1, "CUDA_VISIBLE_DEVICES": "3"}, False),
+        ({"WORLD_SIZE": 16}, True),
+        ({"SLURM_STEP_NUM_TASKS": 2}, True),
+        ({"OMPI_COMM_WORLD_SIZE": 2}, True),
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, True),
+        ({"GPULAB_ATTACH": " Start"}, True),
+        ({"GPULAB_ATTACH": "late", "WORLD_SIZE": 2}, False),
+    ],
+)
+def test_a_sleeping_tracer_attaches_at_the_start_where_gpus_may_wait_for_each_other(
+    trace, variables, at_start
+):
+    program = """
+        cuda.init()
+        print(cuda.calls_of("cuptiSubscribe"), cuda.calls_of("cuptiUnsubscribe"), cuda.is_tracing())
+    """
+
+    run = trace(program, GPULAB_CAPTURE="request", **variables)
+
+    assert run.stdout.split() == [str(int(at_start))] * 2 + ["False"]
+
+
+@pytest.mark.parametrize(
+    ("version", "ranks", "switched_off"), [(26, 1, True), (26, 2, False), (130001, 2, True)]
+)
+def test_cuda_12s_cupti_stays_on_between_windows_where_gpus_may_wait_for_each_other(
+    trace, version, ranks, switched_off
+):
     program = f"""{HELPERS}
-        while cuda.is_tracing():
-            time.sleep(0.01)
+        cuda.launch("inside"); time.sleep(1.5)
+        cuda.launch("outside"); cuda.sync()
+        print(not cuda.is_tracing())
+    """
+
+    run = trace(program, GPULAB_DURATION="300ms", STANDIN_VERSION=version, WORLD_SIZE=ranks)
+
+    assert run.stdout == f"{switched_off}\n"
+    assert run.column("SELECT name FROM kernels") == ["inside"]
+
+
+def test_cupti_is_left_alone_until_cuda_has_started_and_then_let_go(trace):
+    program = f"""{HELPERS}
+        time.sleep(0.7)
+        assert cuda.calls_of("cuptiActivityDisable") == 0
         until(finalisations)
     """
 
@@ -40,6 +84,7 @@ def test_cupti_is_let_go_after_a_window_in_which_the_program_was_idle(trace):
         ("cuda.graph('node', 2)", {}, False),
         ("cuda.capture(0)", {}, False),
         ("cuda.launch_on(77)", {}, False),
+        ("threading.Timer(0.1, cuda.sync).start(); cuda.launch('held up')", {}, False),
         ("to_the_windows_end(); cuda.launch_on(77)", {}, False),
         ("pass", {"WORLD_SIZE": 2}, False),
         ("pass", {"STANDIN_VERSION": 22}, False),
@@ -120,3 +165,14 @@ def test_a_failure_to_finalise_ends_the_trace_and_says_so(trace):
     run = trace(program, GPULAB_DURATION="200ms", STANDIN_FAIL="cuptiFinalize:999")
 
     assert run.stdout == "1\n" and "cuptiFinalize failed" in run.stderr
+
+
+def test_cupti_stays_attached_once_its_leak_would_add_up(trace):
+    program = f"""{HELPERS}
+        until(lambda: finalisations() == 500)
+        windows = cuda.calls_of("cuptiActivityDisable")
+        until(lambda: cuda.calls_of("cuptiActivityDisable") > windows + 30)
+        print(finalisations())
+    """
+
+    assert trace(program, GPULAB_DURATION="1ms", GPULAB_EVERY="50ms").stdout == "500\n"

@@ -50,6 +50,7 @@ def test_a_cupti_that_fails_costs_one_line_and_the_trace_says_why(trace, variabl
     "variables",
     [
         {"GPULAB_STACKS": "pyhton"},
+        {"GPULAB_ATTACH": "early"},
         {"GPULAB_CAPTURE": "nvtx:"},
         {"GPULAB_DELAY": "1,5s"},
         {"GPULAB_DURATION": "-1"},

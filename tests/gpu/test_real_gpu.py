@@ -194,9 +194,34 @@ def test_a_duty_cycle_lets_go_of_cupti_in_a_program_with_one_thread(trace, plain
 
 
 @pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])
-@pytest.mark.parametrize("delay", ["", "2s"])
-def test_a_duty_cycle_under_eight_launching_threads(trace, plain, delay, cupti):
-    session = trace(plain, "threads", "8", **DUTY_CYCLE, GPULAB_DELAY=delay, GPULAB_CUPTI=cupti)
+def test_a_duty_cycle_lets_go_of_cupti_under_threads_that_take_turns(trace, plain, cupti):
+    quick = {"GPULAB_DURATION": "15ms", "GPULAB_EVERY": "200ms"}
+    session = trace(plain, "training", "15", **quick, GPULAB_CUPTI=cupti)
+
+    print(attachments(session), count(session, "kernels"))
+    assert attachments(session) > 10
+    assert count(session, "kernels") == count(session, "calls WHERE kind = 'launch'")
+
+
+@pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])
+def test_windows_do_not_hang_a_kernel_that_waits_for_a_later_one(trace, plain, cupti):
+    one_of_two = {"WORLD_SIZE": "2", "GPULAB_DELAY": "1500ms", "GPULAB_CUPTI": cupti}
+
+    assert count(trace(plain, "peer", **DUTY_CYCLE, **one_of_two), "kernels") > 0
+
+
+def test_a_graph_that_no_window_saw_outlives_detaching(trace, plain):
+    session = trace(plain, "rare-graph", **DUTY_CYCLE, GPULAB_DELAY="2s")
+
+    assert attachments(session) > 1
+    assert count(session, "kernels WHERE in_graph") > 0
+
+
+@pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])
+@pytest.mark.parametrize(("delay", "attach"), [("", "late"), ("2s", "late"), ("2s", "start")])
+def test_a_duty_cycle_under_eight_launching_threads(trace, plain, delay, attach, cupti):
+    settings = {"GPULAB_DELAY": delay, "GPULAB_ATTACH": attach, "GPULAB_CUPTI": cupti}
+    session = trace(plain, "threads", "8", **DUTY_CYCLE, **settings)
 
     assert attachments(session) == 1
     assert count(session, "kernels") == count(session, "calls WHERE kind = 'launch'")

@@ -52,6 +52,7 @@ class Build:
         return {
             "PATH": f"{self.standins}:{os.environ['PATH']}",
             "LD_LIBRARY_PATH": str(self.standins),
+            "CUDA_VISIBLE_DEVICES": "0",
             "PYTHONPATH": str(TESTS / "programs"),
             "PYTHONDONTWRITEBYTECODE": "1",
         }

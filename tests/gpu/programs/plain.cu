@@ -3,12 +3,13 @@
 //   plain profiler      100 kernels between cudaProfilerStart and Stop, and 200 outside
 //   plain busy MS       keeps the queue full of kernels of MS milliseconds, and never ends
 //   plain threads N     N threads launch and wait for ten seconds, each on a stream of its own
-//   plain shared N S    the same on one stream for S seconds, beside threads that poll and pin
+//   plain training S    for S seconds, two threads launch in turns, while others poll and pin
 //   plain peer          for five seconds, a kernel waits for later ones. Fails if it waits in vain
 //   plain rare-graph    replays a graph at its start, and then not for four seconds
 
 #include <cuda_profiler_api.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -69,32 +70,39 @@ void launch_and_wait(cudaStream_t stream) {
   if (cudaStreamSynchronize(stream) || cudaGetLastError()) abort();
 }
 
-void threads(int count, int seconds, bool share_a_stream) {
+void threads(int count) {
   std::vector<std::thread> workers;
   for (int i = 0; i < count; ++i) {
-    const cudaStream_t stream = share_a_stream ? nullptr : new_stream();
-    workers.emplace_back([=] { repeat_for(seconds, [=] { launch_and_wait(stream); }); });
+    const cudaStream_t stream = new_stream();
+    workers.emplace_back([=] { repeat_for(10, [=] { launch_and_wait(stream); }); });
   }
   for (std::thread& worker : workers) worker.join();
 }
 
-void shared(int count, int seconds) {
+void training(int seconds) {
   cudaEvent_t event;
   cudaEventCreate(&event);
-  const auto poll_and_launch = [=] {
-    for (int i = 0, device; i < 1000; ++i) cudaEventQuery(event), cudaGetDevice(&device);
-    launch_several(10);
+  const auto poll = [=] {
+    int device;
+    if (cudaGetDevice(&device) || cudaEventQuery(event)) abort();
   };
   const auto pin = [] {
     void* memory;
     if (cudaMallocHost(&memory, 4096) || cudaFreeHost(memory)) abort();
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   };
-  std::thread poller([=] { repeat_for(seconds, poll_and_launch); });
-  std::thread pinner([=] { repeat_for(seconds, pin); });
-  threads(count, seconds, true);
-  poller.join();
-  pinner.join();
+  std::atomic<bool> in_backward{false};
+  const auto backward = [&] {
+    if (in_backward) launch_several(20), in_backward = false;
+  };
+  std::thread helpers[] = {std::thread([=] { repeat_for(seconds, poll); }),
+                           std::thread([=] { repeat_for(seconds, pin); }),
+                           std::thread([=] { repeat_for(seconds + 1, backward); })};
+  repeat_for(seconds, [&] {
+    for (in_backward = true; in_backward;) continue;
+    launch_and_wait(nullptr);
+  });
+  for (std::thread& helper : helpers) helper.join();
 }
 
 __device__ volatile int sent;
@@ -139,8 +147,8 @@ int main(int, char** arguments) {
   const std::string mode = arguments[1];
   if (mode == "copies") copies();
   if (mode == "profiler") profiler();
-  if (mode == "threads") threads(atoi(arguments[2]), 10, false);
-  if (mode == "shared") shared(atoi(arguments[2]), atoi(arguments[3]));
+  if (mode == "threads") threads(atoi(arguments[2]));
+  if (mode == "training") training(atoi(arguments[2]));
   if (mode == "peer") peer();
   if (mode == "rare-graph") rare_graph();
   if (mode == "busy") {
