@@ -74,8 +74,12 @@ void Activity::lend(uint8_t** buffer, size_t* size) {
 
 // CUPTI may hold up the program's launches while it waits here, so reading is left to the writer.
 void Activity::take_back(uint8_t* buffer, size_t filled) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (!loans_.count(buffer)) return;  // lent by another profiler before we attached
+  if (!is_reading_) {
+    lock.unlock();
+    return recycle(buffer);
+  }
   returned_.emplace_back(buffer, filled);
   if (returned_.size() == kWorthWakingFor) recorder_.wake_writer();
 }
@@ -136,6 +140,7 @@ int64_t Activity::read_work(const CUpti_Activity& record, Keep keep) {
                   correlations_.widen(work.correlationId)};
   const bool finished = span.start > 0 && span.end >= span.start;
   if (!first_gpu_) first_gpu_ = uint32_t{work.deviceId};
+  has_seen_a_graph_ |= work.graphNodeId != 0;
   has_several_gpus_ |= *first_gpu_ != work.deviceId;
   if (window_.covers(span.correlation)) {
     if (finished) keep(work, span, Stream{work.deviceId, work.streamId});

@@ -23,10 +23,13 @@ class Activity {
   void lend(uint8_t** buffer, size_t* size);
   void take_back(uint8_t* buffer, size_t filled);
   void read_returned();
+  // Some CUPTIs cannot be switched off, and go on filling buffers.
+  void stop_reading() { is_reading_ = false; }
   void count_dropped();
   bool has_lent() const { return has_lent_; }
   // By the work that has been read. Only the reader may ask.
   bool has_seen_work() const { return first_gpu_.has_value(); }
+  bool has_seen_a_graph() const { return has_seen_a_graph_; }
   bool has_several_gpus() const { return has_several_gpus_; }
 
   // drained() turns true once every buffer that is out at mark() has been read.
@@ -54,7 +57,9 @@ class Activity {
   const Origins& origins_;
   std::atomic<size_t> next_size_;
   std::atomic<bool> has_lent_{false};
+  std::atomic<bool> is_reading_{true};
   std::optional<uint32_t> first_gpu_;
+  bool has_seen_a_graph_ = false;
   bool has_several_gpus_ = false;
 
   std::mutex mutex_;  // never held while calling CUPTI, which may be waiting for a buffer

@@ -65,7 +65,7 @@ struct Notification {
 // CUPTI 13.0.0 can deadlock when kernel records are switched off. Older ones then hold up all
 // launches until the GPU is idle, which is safe only where attaching late is.
 bool can_disable(uint32_t version, const Settings& settings) {
-  return version > kCupti13_0_0 || (version < kCupti13_0_0 && !settings.attach_at_start);
+  return version > kCupti13_0_0 || (version < kCupti13_0_0 && !settings.attaches_at_start());
 }
 
 std::unique_ptr<StackSource> stack_source(Stacks stacks) {
@@ -90,7 +90,8 @@ Collector::Collector(const Settings& settings, Recorder& recorder, Window& windo
       origins_(stack_source(settings.stacks)),
       activity_(cupti_, recorder, window, correlations_, origins_),
       // Windows that the program opens come too often for it to pay.
-      detacher_(cupti_, settings.detach && capture_ == Capture::kTimed) {
+      detacher_(cupti_,
+                settings.detach && capture_ == Capture::kTimed && !settings.attaches_at_start()) {
   recorder.fact("cupti_path", cupti_.path);
   recorder.fact("cupti_version", std::to_string(cupti_.version));
   recorder.fact("stacks", origins_.name());
@@ -167,6 +168,7 @@ void Collector::finish() {
   const auto held = hold();
   if (state_ == State::kTracing) flush(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
   activity_.read_returned();
+  activity_.stop_reading();
   stop();
 }
 
@@ -286,7 +288,9 @@ void Collector::detach_if_wanted() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || !detach_wanted_.exchange(false) || has_failed_) return;
   flush(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
-  if (!detacher_.is_safe()) return;  // another thread has ruled it out during the flush
+  // A launch that attaching held up shows only in its records.
+  if (activity_.has_seen_a_graph() || activity_.has_several_gpus()) detacher_.rule_out();
+  if (!detacher_.is_safe()) return;  // another thread may also have come during the flush
   stop_on_failure([&] {
     detacher_.begin(subscriber_);
     state_ = State::kDetached;

@@ -23,10 +23,12 @@ class Collector {
   // Loads CUPTI, or throws.
   Collector(const Settings& settings, Recorder& recorder, Window& window);
 
-  // A failure in any of these is reported, and is final.
-  void prepare();  // attaches CUPTI, but leaves it free for another profiler
-  void listen();   // for cudaProfilerStart
-  bool trace();    // true if it had to attach
+  // Attaches CUPTI, unless another profiler has, but leaves it free for one.
+  void prepare();
+
+  // A failure in either is reported, and is final.
+  void listen();  // for cudaProfilerStart
+  bool trace();   // true if it had to attach
 
   // The writer's regular visit: collects finished work, and switches CUPTI off if no window needs
   // it. True while a closed window's work is still awaited.

@@ -75,9 +75,8 @@ CUptiResult Detacher::finalise() {
   return result;
 }
 
-void Detacher::await_the_last_thread() {
+void Detacher::await_the_last_thread() const {
   while (threads_inside_) usleep(100);
-  in_a_call_ = 0;  // the end of that call was not seen
 }
 
 }  // namespace gpulab

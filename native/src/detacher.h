@@ -37,7 +37,7 @@ class Detacher {
   }
 
   // CUPTI must not be attached again before this has returned.
-  void await_the_last_thread();
+  void await_the_last_thread() const;
 
  private:
   void note_thread(const CUpti_CallbackData& call);

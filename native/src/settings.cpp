@@ -104,13 +104,12 @@ bool sees_several_gpus() {
   return several;
 }
 
-// Attaching CUPTI holds up all launches until the GPU is idle. That never comes if a kernel waits
-// for one that is yet to be launched, as happens between GPUs.
-bool attach_at_start_in(const char* name) {
+Attach attach_in(const char* name) {
   const std::string text = lowered(variable(name));
-  if (text.empty() || text == "auto") return is_one_of_several_ranks() || sees_several_gpus();
-  if (text != "start" && text != "late") refuse(name, "choose auto, start or late");
-  return text == "start";
+  if (text.empty() || text == "auto") return Attach::kAuto;
+  if (text == "start") return Attach::kStart;
+  if (text == "late") return Attach::kLate;
+  refuse(name, "choose auto, start or late");
 }
 
 // The program may change its working directory later.
@@ -161,14 +160,21 @@ Settings Settings::from_environment() {
   settings.cupti_path = variable("GPULAB_CUPTI");
   settings.stacks = stacks_in("GPULAB_STACKS");
   settings.max_disk_bytes = disk_cap_in("GPULAB_MAX_DISK");
-  settings.attach_at_start = attach_at_start_in("GPULAB_ATTACH");
-  settings.detach = detach_in("GPULAB_DETACH") && !settings.attach_at_start;
+  settings.attach = attach_in("GPULAB_ATTACH");
+  settings.detach = detach_in("GPULAB_DETACH");
   settings.control_folder = variable("GPULAB_CONTROL");
   settings.steps = quantity("GPULAB_STEPS", {{"", 1}}, "give a whole number");
   read_capture(settings);
   // Windows are about GPU work. A run that only times ranges, as a baseline does, keeps them all.
   if (variable("CUDA_INJECTION64_PATH").empty()) settings.capture = Capture::kAll;
   return settings;
+}
+
+// Attaching CUPTI holds up all launches until the GPU is idle. That never comes if a kernel waits
+// for one that is yet to be launched, as happens between GPUs.
+bool Settings::attaches_at_start() const {
+  if (attach != Attach::kAuto) return attach == Attach::kStart;
+  return is_one_of_several_ranks() || sees_several_gpus();
 }
 
 const char* Settings::capture_name() const {

@@ -8,6 +8,7 @@
 namespace gpulab {
 
 enum class Stacks { kPython, kNative, kNone };
+enum class Attach { kAuto, kStart, kLate };
 enum class Capture { kAll, kProfilerApi, kNvtxRange, kTimed, kFile };
 
 struct Settings {
@@ -23,7 +24,7 @@ struct Settings {
   std::chrono::nanoseconds delay{0};
   std::chrono::nanoseconds duration{0};  // zero: until the program ends
   std::chrono::nanoseconds every{0};     // zero: a single window
-  bool attach_at_start = false;
+  Attach attach = Attach::kAuto;
   bool detach = true;
   int64_t max_disk_bytes = 0;  // zero: no cap
 
@@ -31,6 +32,9 @@ struct Settings {
   static Settings from_environment();
 
   const char* capture_name() const;
+
+  // To be asked as CUDA starts. A forked rank may be given its variables only just before that.
+  bool attaches_at_start() const;
 };
 
 }  // namespace gpulab

@@ -28,6 +28,7 @@ HELPERS = """
         ({"WORLD_SIZE": 16}, True),
         ({"SLURM_STEP_NUM_TASKS": 2}, True),
         ({"OMPI_COMM_WORLD_SIZE": 2}, True),
+        ({"PMI_SIZE": 2}, True),
         ({"CUDA_VISIBLE_DEVICES": "0,1"}, True),
         ({"GPULAB_ATTACH": " Start"}, True),
         ({"GPULAB_ATTACH": "late", "WORLD_SIZE": 2}, False),
@@ -44,6 +45,37 @@ def test_a_sleeping_tracer_attaches_at_the_start_where_gpus_may_wait_for_each_ot
     run = trace(program, GPULAB_CAPTURE="request", **variables)
 
     assert run.stdout.split() == [str(int(at_start))] * 2 + ["False"]
+
+
+def test_a_rank_is_known_as_one_though_its_parent_loaded_the_tracer(trace):
+    program = """
+        cuda.push("in the parent")
+        if not os.fork():
+            os.environ["WORLD_SIZE"] = "2"
+            cuda.init()
+            print(cuda.calls_of("cuptiSubscribe")); sys.exit()
+        os.wait()
+    """
+
+    assert trace(program, GPULAB_CAPTURE="request").stdout == "1\n"
+
+
+def test_a_cupti_that_stays_on_after_the_disk_has_failed_takes_no_more_memory(trace):
+    program = """
+        import resource
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        cuda.init()
+        for _ in range(2):
+            for _ in range(150_000): cuda.launch("k", 1)
+            time.sleep(0.5)
+            print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())
+    """
+
+    run = trace(program, STANDIN_VERSION=26, WORLD_SIZE=2)
+
+    first, second = map(int, run.stdout.split())
+    assert "gpulab tracer" in run.stderr and second - first < 10e6
 
 
 @pytest.mark.parametrize(
@@ -80,7 +112,13 @@ def test_cupti_is_left_alone_until_cuda_has_started_and_then_let_go(trace):
         ("in_a_thread(cuda.launch, 'backward')", {}, True),
         ("in_a_thread(cuda.poll, 0); in_a_thread(cuda.sync)", {}, True),
         ("cuda.launch_on(cuda.LEGACY_STREAM)", {}, True),
+        ("cuda.launch_on(0, is_extended=True)", {}, True),
         ("pass", {"WORLD_SIZE": 1}, True),
+        ("cuda.graph('held up by attaching', 2)", {"STANDIN_UNKNOWN_CALL": "cuGraphLaunch"}, False),
+        ("cuda.begin_capture()", {}, False),
+        ("cuda.launch_on(77, is_extended=True)", {}, False),
+        ("cuda.launch_on(0, context=1)", {}, False),
+        ("pass", {"STANDIN_GPUS": 2}, False),
         ("cuda.graph('node', 2)", {}, False),
         ("cuda.capture(0)", {}, False),
         ("cuda.launch_on(77)", {}, False),

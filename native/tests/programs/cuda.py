@@ -9,7 +9,7 @@ sync = driver.standin_sync
 capture = driver.standin_capture  # adds the kernel at this place to the one graph
 free = driver.standin_free  # takes this many nanoseconds
 poll = driver.standin_poll  # and so does this
-launch_on = driver.standin_launch_on
+begin_capture = driver.standin_begin_capture
 profiler = driver.standin_profiler
 failed_launch = driver.standin_failed_launch
 pop = driver.standin_pop
@@ -23,6 +23,10 @@ PAGEABLE, PINNED, DEVICE = 1, 2, 3
 
 def launch(name, gpu_ns=1000):
     raw_launch(name.encode(), gpu_ns)
+
+
+def launch_on(stream, context=0, is_extended=False):
+    driver.standin_launch_on(stream, context, is_extended)
 
 
 def graph(name, kernels):

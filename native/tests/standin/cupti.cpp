@@ -32,6 +32,8 @@ constexpr size_t kRecordSize = sizeof(CUpti_ActivityKernel9) + 16;
 
 const std::map<uint32_t, const char*> kNames = {
     {CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, "cuLaunchKernel"},
+    {CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx, "cuLaunchKernelEx"},
+    {CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2, "cuStreamBeginCapture_v2"},
     {CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch, "cuGraphLaunch"},
     {CUPTI_DRIVER_TRACE_CBID_cuMemcpyAsync, "cuMemcpyAsync"},
     {CUPTI_DRIVER_TRACE_CBID_cuMemsetD8_v2, "cuMemsetD8_v2"},
@@ -189,13 +191,17 @@ void observe(const Call& call) {
   const auto hook = [&] { return s.hooks_all || s.hooked.count(call.id) ? s.callback : nullptr; };
   CUpti_CallbackFunc callback = hook();
   cuLaunchKernel_params parameters{};
-  parameters.hStream = reinterpret_cast<CUstream>(call.stream);
+  CUlaunchConfig config{};
+  const cuLaunchKernelEx_params extended{&config};
+  parameters.hStream = config.hStream = reinterpret_cast<CUstream>(call.stream);
   uint64_t scratch = 0xdead;
   CUresult result = call.result;
   CUpti_CallbackData data{};
   data.correlationId = s.next_id++;
   data.correlationData = &scratch;
+  data.contextUid = call.context;
   data.functionParams = &parameters;
+  if (call.id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx) data.functionParams = &extended;
   lock.unlock();
   if (!strcmp(call.name, "told late")) usleep(900'000);
   if (callback) callback(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, call.id, &data);

@@ -44,11 +44,15 @@ void standin_launch(const char* name, uint64_t gpu_ns) {
         1, gpu_ns});
 }
 
-void standin_launch_on(uintptr_t stream) {
+void standin_launch_on(int stream, int context, bool is_extended) {
   Call call{CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, "aside"};
+  if (is_extended) call.id = CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx;
   call.stream = stream;
+  call.context = context;
   make(call);
 }
+
+void standin_begin_capture() { make({CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2}); }
 
 void standin_failed_launch() {
   Call call{CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel};

@@ -15,6 +15,7 @@ struct Call {
   uint8_t copy[3] = {};  // kind, from, to
   CUresult result = CUDA_SUCCESS;
   uintptr_t stream = 0;
+  uint32_t context = 0;
 };
 
 extern "C" {
@@ -23,7 +24,8 @@ extern std::atomic<bool> standin_is_starting;
 
 void standin_init();
 void standin_launch(const char* name, uint64_t gpu_ns);
-void standin_launch_on(uintptr_t stream);
+void standin_launch_on(int stream, int context, bool is_extended);
+void standin_begin_capture();
 void standin_failed_launch();
 void standin_graph(const char* name, int kernels);
 void standin_copy(int kind, int from, int to, uint64_t bytes);
