@@ -108,8 +108,8 @@ def _without_work(session: Session) -> str:
     launches = _counted(flaws.without_work, "launch", "launches")
     if source_of(session.profile).is_our_tracer:
         return (
-            f"The trace has no kernel for {launches}: the program was ended first, or another "
-            "profiler in it, such as torch.profiler, took the GPU's records."
+            f"The trace has no kernel for {launches}: the program was ended first, CUPTI lost the "
+            "records, or another profiler in the program, such as torch.profiler, took them."
         )
     if flaws.graphs_without_work:
         graphs = _counted(flaws.graphs_without_work, "CUDA graph launch", "CUDA graph launches")

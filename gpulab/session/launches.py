@@ -22,7 +22,7 @@ ACTIVITY = pa.schema(
 CALLER = pa.schema({"process": INT, "thread": LONG, "stack": INT})
 TIMES = ("start_ns", "duration_ns", "launched_ns", "correlation")
 ID_BITS = 40  # a correlation ID has 32, and means nothing outside its process
-ONE_KERNEL, GRAPH = 1, 2
+BUILDS_A_GRAPH, ONE_KERNEL, GRAPH = -1, 1, 2
 CAPTURES = """
 SELECT process, start_ns, contains(api, 'Begin')::INTEGER AS begins FROM calls
 WHERE kind = 'capture' ORDER BY start_ns
@@ -50,10 +50,12 @@ def join_launches(session: Database, activities: Labels, callers: Labels) -> Lau
             named = batch.rename_columns({"direction": "name"}) if kind == "copy" else batch
             rows["activity"][:] = activities.number(named, kind=kind)
             has_work[_join(rows, batch, calls, callers)] = True
-    # Our tracer counts what it loses, and records the launches that only build a graph. But it
-    # cannot know when its records stop coming, as they do once another profiler starts.
+    # Our tracer also records the launches that only build a graph. So in a process with graphs,
+    # a missing kernel shows only if no more come, as happens once another profiler starts.
     if source_of(session.profile).is_our_tracer and not session.is_stored("losses"):
-        has_work = _up_to_the_last(has_work, calls["key"])
+        processes = calls["key"] >> ID_BITS
+        with_graphs = processes[np.isin(calls["launches"], (BUILDS_A_GRAPH, GRAPH))]
+        has_work |= _up_to_the_last(has_work, calls["key"]) & np.isin(processes, with_graphs)
     without_work = _without_work(session, calls, has_work)
     return Launches(work, without_work, int(calls["start_ns"][:-1].max(initial=0)))
 
@@ -127,6 +129,7 @@ def _calls(session: Database, callers: Labels) -> Columns:
         is_launch = mask(batch["kind"], "launch".__eq__)
         is_launch &= np.asarray(batch["correlation"].is_valid())
         is_graph = mask(batch["api"], lambda api: "Graph" in api)
+        rows["launches"][is_graph] = BUILDS_A_GRAPH
         rows["launches"][is_launch] = np.where(is_graph[is_launch], GRAPH, ONE_KERNEL)
     # A runtime call and the driver call inside it share an ID. The earlier one is the launch.
     sort_by(calls, calls["start_ns"])

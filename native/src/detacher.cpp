@@ -41,7 +41,7 @@ std::optional<CUstream> stream_of(CUpti_CallbackId id, const void* parameters) {
 }  // namespace
 
 Detacher::Detacher(const CuptiLibrary& cupti, bool is_allowed)
-    : cupti_(cupti), is_ruled_out_(!is_allowed || cupti.version < kCupti12_6) {}
+    : cupti_(cupti), is_ruled_out_(!is_allowed || cupti.version <= kCupti13_0_0) {}
 
 void Detacher::note_thread(const CUpti_CallbackData& call) {
   const pthread_t self = pthread_self();

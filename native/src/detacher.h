@@ -1,6 +1,7 @@
 // Whether CUPTI may be finalised under a running program, and the doing of it.
 //
 // Once used, CUPTI slows every CUDA call until it is finalised. These rule that out:
+// - The CUPTI of CUDA 12, with which a program of several threads has crashed.
 // - A graph. Once traced, it faults at its next replay.
 // - Kernels on a second stream. Finalising and attaching hold up all launches until the GPU is
 //   idle, which never comes if a kernel waits for one that is yet to be launched.

@@ -125,7 +125,7 @@ def test_cupti_is_left_alone_until_cuda_has_started_and_then_let_go(trace):
         ("threading.Timer(0.1, cuda.sync).start(); cuda.launch('held up')", {}, False),
         ("to_the_windows_end(); cuda.launch_on(77)", {}, False),
         ("pass", {"WORLD_SIZE": 2}, False),
-        ("pass", {"STANDIN_VERSION": 22}, False),
+        ("pass", {"STANDIN_VERSION": 27}, False),
         ("pass", {"GPULAB_DETACH": "never"}, False),
     ],
 )

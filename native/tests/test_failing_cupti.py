@@ -33,6 +33,18 @@ def test_only_the_steps_before_the_trouble_are_measured(trace, trouble, warning)
     assert any(warning in message for message in summary["warnings"])
 
 
+@pytest.mark.parametrize(
+    ("deed", "is_lost"),
+    [("cuda.launch('untraced')", True), ("cuda.launch('untraced'); cuda.graph('node', 1)", False)],
+    ids=["lost", "captured into a graph"],
+)
+def test_a_launch_whose_kernel_is_missing_is_not_taken_for_an_idle_gpu(trace, deed, is_lost):
+    summary = summarise(trace(STEPS.format(deed)).session)
+
+    assert ("no kernel for 1 launch" in str(summary["warnings"])) == is_lost
+    assert summary["steps"]["count"] == 11 - is_lost
+
+
 def test_a_record_that_cannot_be_read_is_counted(trace):
     run = trace("cuda.init(); cuda.launch('first'); cuda.launch('incomplete'); cuda.sync()")
 

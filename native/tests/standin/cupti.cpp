@@ -8,8 +8,9 @@
 // Work goes to each of STANDIN_GPUS in turn. The driver is too old to hook STANDIN_UNKNOWN_CALL.
 // A forced flush takes STANDIN_FORCED_FLUSH_US, and finalising STANDIN_FINALIZE_US.
 // STANDIN_CLOCK is the ID of its own clock. A kernel named "fatal" makes it fail for good, and the
-// record of one named "incomplete" cannot be read. One named "held up" takes long to launch, and
-// one named "told late" is slow between getting its ID and its first callback.
+// record of one named "incomplete" cannot be read. One named "untraced" gets no record. One named
+// "held up" takes long to launch, and one named "told late" is slow between getting its ID and its
+// first callback.
 
 #include <time.h>
 #include <unistd.h>
@@ -212,8 +213,8 @@ void observe(const Call& call) {
   if (call.id == CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch &&
       s.enabled.count(CUPTI_ACTIVITY_KIND_MEMCPY2))
     abort();
-  for (int i = 0; i < call.count && s.enabled.count(call.work); ++i)
-    run(call, data.correlationId, i);
+  const bool is_traced = s.enabled.count(call.work) && strcmp(call.name, "untraced");
+  for (int i = 0; i < call.count && is_traced; ++i) run(call, data.correlationId, i);
   const uint64_t idle_at = s.gpu_free_at;
   lock.unlock();
   if (call.id == CUPTI_DRIVER_TRACE_CBID_cuMemFree_v2 ||
