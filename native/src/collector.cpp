@@ -64,8 +64,8 @@ struct Notification {
 
 // CUPTI 13.0.0 can deadlock when kernel records are switched off. Older ones then hold up all
 // launches until the GPU is idle, which is safe only where attaching late is.
-bool can_disable(uint32_t version, const Settings& settings) {
-  return version > kCupti13_0_0 || (version < kCupti13_0_0 && !settings.attaches_at_start());
+bool can_disable(uint32_t version, bool attaches_at_start) {
+  return version > kCupti13_0_0 || (version < kCupti13_0_0 && !attaches_at_start);
 }
 
 std::unique_ptr<StackSource> stack_source(Stacks stacks) {
@@ -83,15 +83,15 @@ void report_problem(Recorder& recorder, const std::string& problem) {
 
 Collector::Collector(const Settings& settings, Recorder& recorder, Window& window)
     : capture_(settings.capture),
+      attaches_at_start_(settings.attaches_at_start()),
       recorder_(recorder),
       window_(window),
       cupti_(settings.cupti_path),
-      can_disable_(can_disable(cupti_.version, settings)),
+      can_disable_(can_disable(cupti_.version, attaches_at_start_)),
       origins_(stack_source(settings.stacks)),
       activity_(cupti_, recorder, window, correlations_, origins_),
       // Windows that the program opens come too often for it to pay.
-      detacher_(cupti_,
-                settings.detach && capture_ == Capture::kTimed && !settings.attaches_at_start()) {
+      detacher_(cupti_, settings.detach && capture_ == Capture::kTimed && !attaches_at_start_) {
   recorder.fact("cupti_path", cupti_.path);
   recorder.fact("cupti_version", std::to_string(cupti_.version));
   recorder.fact("stacks", origins_.name());
@@ -121,7 +121,8 @@ void Collector::stop_on_failure(Change change) {
   }
 }
 
-void Collector::prepare() {
+void Collector::attach_early_if_needed() {
+  if (!attaches_at_start_) return;
   const auto held = hold();
   if (state_ == State::kDetached && !cupti_.cuptiSubscribe(&subscriber_, callback, nullptr))
     cupti_.cuptiUnsubscribe(subscriber_);

@@ -23,8 +23,8 @@ class Collector {
   // Loads CUPTI, or throws.
   Collector(const Settings& settings, Recorder& recorder, Window& window);
 
-  // Attaches CUPTI, unless another profiler has, but leaves it free for one.
-  void prepare();
+  // For the start of CUDA. CUPTI is left free for another profiler.
+  void attach_early_if_needed();
 
   // A failure in either is reported, and is final.
   void listen();  // for cudaProfilerStart
@@ -80,6 +80,7 @@ class Collector {
   static void CUPTIAPI buffer_completed(CUcontext, uint32_t, uint8_t*, size_t, size_t);
 
   const Capture capture_;
+  const bool attaches_at_start_;
   Recorder& recorder_;
   Window& window_;
   const CuptiLibrary cupti_;

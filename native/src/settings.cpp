@@ -74,18 +74,15 @@ int64_t disk_cap_in(const char* name) {
   return bytes;
 }
 
-Stacks stacks_in(const char* name) {
+// The first choice is the default.
+template <typename Value>
+Value choice_in(const char* name, std::initializer_list<std::pair<const char*, Value>> choices,
+                const char* advice) {
   const std::string text = lowered(variable(name));
-  if (text.empty() || text == "python") return Stacks::kPython;
-  if (text == "native") return Stacks::kNative;
-  if (text == "none") return Stacks::kNone;
-  refuse(name, "choose python, native or none");
-}
-
-bool detach_in(const char* name) {
-  const std::string text = lowered(variable(name));
-  if (!text.empty() && text != "auto" && text != "never") refuse(name, "choose auto or never");
-  return text != "never";
+  for (const auto& [word, value] : choices) {
+    if (text.empty() || text == word) return value;
+  }
+  refuse(name, advice);
 }
 
 bool is_one_of_several_ranks() {
@@ -102,14 +99,6 @@ bool sees_several_gpus() {
   const bool several = glob("/dev/nvidia[0-9]*", 0, nullptr, &devices) == 0 && devices.gl_pathc > 1;
   globfree(&devices);
   return several;
-}
-
-Attach attach_in(const char* name) {
-  const std::string text = lowered(variable(name));
-  if (text.empty() || text == "auto") return Attach::kAuto;
-  if (text == "start") return Attach::kStart;
-  if (text == "late") return Attach::kLate;
-  refuse(name, "choose auto, start or late");
 }
 
 // The program may change its working directory later.
@@ -158,10 +147,17 @@ Settings Settings::from_environment() {
   settings.run = variable("GPULAB_RUN");
   std::replace(settings.run.begin(), settings.run.end(), '/', '_');
   settings.cupti_path = variable("GPULAB_CUPTI");
-  settings.stacks = stacks_in("GPULAB_STACKS");
+  settings.stacks = choice_in<Stacks>(
+      "GPULAB_STACKS",
+      {{"python", Stacks::kPython}, {"native", Stacks::kNative}, {"none", Stacks::kNone}},
+      "choose python, native or none");
   settings.max_disk_bytes = disk_cap_in("GPULAB_MAX_DISK");
-  settings.attach = attach_in("GPULAB_ATTACH");
-  settings.detach = detach_in("GPULAB_DETACH");
+  settings.attach = choice_in<Attach>(
+      "GPULAB_ATTACH",
+      {{"auto", Attach::kAuto}, {"start", Attach::kStart}, {"late", Attach::kLate}},
+      "choose auto, start or late");
+  settings.detach =
+      choice_in<bool>("GPULAB_DETACH", {{"auto", true}, {"never", false}}, "choose auto or never");
   settings.control_folder = variable("GPULAB_CONTROL");
   settings.steps = quantity("GPULAB_STEPS", {{"", 1}}, "give a whole number");
   read_capture(settings);

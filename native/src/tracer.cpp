@@ -117,7 +117,7 @@ void Tracer::start_cuda() {
   }
   if (settings_.capture == Capture::kProfilerApi) collector_.load()->listen();
   if (window_.serial()) collector_.load()->trace();
-  if (settings_.attaches_at_start()) collector_.load()->prepare();
+  collector_.load()->attach_early_if_needed();
   // Handlers run in reverse order, and ours must run while CUPTI is still whole.
   atexit(at_exit);
 }

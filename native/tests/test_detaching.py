@@ -2,12 +2,11 @@
 
 import pytest
 
+from tests.support.native import UNTIL
+
 pytestmark = pytest.mark.linux
 
-HELPERS = """
-        def until(condition):
-            while not condition():
-                cuda.launch("waiting"); cuda.sync(); time.sleep(0.002)
+HELPERS = f"""{UNTIL}
         def in_a_thread(call, *arguments):
             thread = threading.Thread(target=call, args=arguments); thread.start(); thread.join()
         def to_the_windows_end():

@@ -7,14 +7,10 @@ import pytest
 from gpulab.analysis.summary import summarise
 from gpulab.report.wording import cautions
 from gpulab.session import step_names
+from tests.support.native import UNTIL
 
 pytestmark = pytest.mark.linux
 
-UNTIL = """
-        def until(condition):
-            while not condition():
-                cuda.launch("waiting"); cuda.sync(); time.sleep(0.002)
-"""
 KERNELS = "SELECT name FROM kernels JOIN calls USING (correlation) ORDER BY correlation"
 
 

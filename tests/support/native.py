@@ -15,6 +15,12 @@ from playbooks.targets.portable import TRACER_SOURCES
 TESTS = project_root() / "native/tests"
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 GPU_ROW = "GPU-abababab-abab-abab-abab-abababababab, 580.1, 15360, Stand-in GPU"
+# For the top of a traced program.
+UNTIL = """
+        def until(condition):
+            while not condition():
+                cuda.launch("waiting"); cuda.sync(); time.sleep(0.002)
+"""
 
 
 @dataclass(frozen=True)
