@@ -28,7 +28,6 @@ class Activity {
   void count_dropped();
   bool has_lent() const { return has_lent_; }
   // By the work that has been read. Only the reader may ask.
-  bool has_seen_work() const { return first_gpu_.has_value(); }
   bool has_seen_a_graph() const { return has_seen_a_graph_; }
   bool has_several_gpus() const { return has_several_gpus_; }
 

@@ -62,12 +62,6 @@ struct Notification {
   const char* message;
 };
 
-// CUPTI 13.0.0 can deadlock when kernel records are switched off. Older ones then hold up all
-// launches until the GPU is idle, which is safe only where attaching late is.
-bool can_disable(uint32_t version, bool attaches_at_start) {
-  return version > kCupti13_0_0 || (version < kCupti13_0_0 && !attaches_at_start);
-}
-
 std::unique_ptr<StackSource> stack_source(Stacks stacks) {
   if (stacks == Stacks::kPython) return python_stacks();
   if (stacks == Stacks::kNative) return native_stacks();
@@ -87,7 +81,7 @@ Collector::Collector(const Settings& settings, Recorder& recorder, Window& windo
       recorder_(recorder),
       window_(window),
       cupti_(settings.cupti_path),
-      can_disable_(can_disable(cupti_.version, attaches_at_start_)),
+      disabling_(when_to_disable(cupti_.version, attaches_at_start_)),
       origins_(stack_source(settings.stacks)),
       activity_(cupti_, recorder, window, correlations_, origins_),
       // Windows that the program opens come too often for it to pay.
@@ -100,6 +94,14 @@ Collector::Collector(const Settings& settings, Recorder& recorder, Window& windo
                              "window ends; install nvidia-cuda-cupti 13.0.85 or newer");
   }
   the_collector = this;
+}
+
+// Up to 13.0.0, switching kernel records off deadlocks with a thread that is loading a kernel, as
+// any launch may. CUDA 12 also holds up all launches until the GPU is idle, which is safe only
+// where attaching late is.
+Collector::Disabling Collector::when_to_disable(uint32_t version, bool attaches_at_start) {
+  if (version > kCupti13_0_0) return Disabling::kAtOnce;
+  return version < kCupti13_0_0 && !attaches_at_start ? Disabling::kAfterAWait : Disabling::kNever;
 }
 
 void Collector::forget() { the_collector = nullptr; }
@@ -139,7 +141,7 @@ bool Collector::trace() {
   const auto held = hold();
   const bool attaches = state_ == State::kDetached;
   stop_on_failure([&] {
-    detach_wanted_ = false;
+    disable_wanted_ = detach_wanted_ = false;
     if (state_ == State::kDetached) subscribe();
     if (state_ == State::kListening) enable_activity();
   });
@@ -149,7 +151,8 @@ bool Collector::trace() {
 bool Collector::collect() {
   const auto held = hold();
   if (state_ == State::kStopped) activity_.read_returned();
-  if (state_ != State::kTracing) return false;
+  // While CUDA starts, CUPTI 12 writes a device's record even into a buffer that it has returned.
+  if (state_ != State::kTracing || !cuda_has_started_) return false;
   // A call that began in the window may get its buffer after the window has closed.
   const auto finished = window_.finished();
   if (finished && std::exchange(awaited_window_, *finished) != *finished) activity_.mark();
@@ -158,10 +161,8 @@ bool Collector::collect() {
   trace_peer_copies(activity_.has_several_gpus() && !has_graphs_);
   if (window_.serial()) return false;
   if (!finished || finished != window_.finished() || !activity_.drained()) return true;
-  // CUPTI 12.8 crashes if it is switched off and on while CUDA is still starting.
-  if (!can_disable_ || !activity_.has_seen_work()) return false;
-  disable_activity();
-  detach_wanted_ = true;
+  if (disabling_ == Disabling::kAtOnce) disable_between_launches();
+  if (disabling_ == Disabling::kAfterAWait) disable_wanted_ = true;
   return false;
 }
 
@@ -256,6 +257,14 @@ void Collector::disable_activity() {
   state_ = State::kListening;
 }
 
+// If this is not the moment, the writer's next visit asks again.
+void Collector::disable_between_launches() {
+  const std::unique_lock no_launches(gate_, std::try_to_lock);
+  if (!no_launches || !window_.seal(awaited_window_)) return;
+  disable_activity();
+  detach_wanted_ = true;
+}
+
 void Collector::trace_peer_copies(bool on) {
   if (traces_peer_copies_.exchange(on) == on) return;
   // on_graph() may have come between the caller's look at has_graphs_ and the line above.
@@ -276,10 +285,17 @@ inline void Collector::on_graph() {
 }
 
 void Collector::stop() {
-  if (state_ == State::kTracing && can_disable_) disable_activity();
+  if (state_ == State::kTracing && disabling_ == Disabling::kAtOnce) disable_activity();
   if (state_ == State::kListening) cupti_.cuptiUnsubscribe(subscriber_);
   state_ = State::kStopped;
-  detach_wanted_ = false;
+  disable_wanted_ = detach_wanted_ = false;
+}
+
+// Where threads take turns, none is launching while this one returns from a wait.
+void Collector::disable_if_wanted() {
+  if (!disable_wanted_.load(std::memory_order_relaxed) || detacher_.has_busy_threads()) return;
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (lock && disable_wanted_.exchange(false) && !has_failed_) disable_between_launches();
 }
 
 // CUPTI may only be finalised as an API call returns. The end of a wait is the safest such place:
@@ -313,19 +329,24 @@ inline void Collector::record(const Api& api, const CUpti_CallbackData& call) {
   const bool admitted = began >= hooked_since && began <= ended;
   if (admitted && starts_work) window_.leave();
   if (*static_cast<const CUresult*>(call.functionReturnValue) != CUDA_SUCCESS) return;
+  cuda_has_started_.store(true, std::memory_order_relaxed);
   if (admitted) {
     // The stack is read on the way out, when the GPU already has its work.
     const Span span{began, ended, correlations_.widen(call.correlationId)};
     if (api.kind == SiteKind::kLaunch) probe_launch(span.correlation, api.name.c_str());
     recorder_.call(span, api.kind, api.name, origins_.of_this_call());
   }
-  if (api.kind == SiteKind::kSync) detach_if_wanted();
+  if (api.kind != SiteKind::kSync) return;
+  disable_if_wanted();
+  detach_if_wanted();
 }
 
 inline void Collector::on_driver_call(CUpti_CallbackId id, const CUpti_CallbackData& call) {
   const Api& api = apis_[id];
   const bool has_ended = call.callbackSite == CUPTI_API_EXIT;
   if (api.uses_graph) on_graph();
+  if (api.kind == SiteKind::kLaunch || api.kind == SiteKind::kLoad)
+    has_ended ? gate_.leave() : gate_.enter();
   if (api.kind == SiteKind::kLaunch || api.kind == SiteKind::kSync)
     detacher_.note_call(id, call, api.kind == SiteKind::kLaunch);
   if (api.kind != SiteKind::kNone) record(api, call);

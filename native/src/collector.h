@@ -10,6 +10,7 @@
 #include "correlations.h"
 #include "cupti_library.h"
 #include "detacher.h"
+#include "launch_gate.h"
 #include "origins.h"
 #include "recorder.h"
 #include "settings.h"
@@ -17,7 +18,8 @@
 
 namespace gpulab {
 
-// Lock order: this class's mutex, then any call into CUPTI, then Activity, Window and Recorder.
+// Lock order: this class's mutex, the gate, any call into CUPTI, then Activity, Window and
+// Recorder.
 class Collector {
  public:
   // Loads CUPTI, or throws.
@@ -42,6 +44,8 @@ class Collector {
 
  private:
   enum class State { kDetached, kListening, kTracing, kStopped };
+  // Switching CUPTI off: by the writer, by a thread of the program, or not at all.
+  enum class Disabling { kAtOnce, kAfterAWait, kNever };
   enum class Control { kNone, kProfilerStart, kProfilerStop };
 
   static constexpr int64_t kNever = INT64_MAX;
@@ -57,6 +61,7 @@ class Collector {
     }
   };
 
+  static Disabling when_to_disable(uint32_t version, bool attaches_at_start);
   std::unique_lock<std::mutex> hold();
   template <typename Change>
   void stop_on_failure(Change change);
@@ -65,9 +70,11 @@ class Collector {
   void subscribe();
   void enable_activity();
   void disable_activity();
+  void disable_between_launches();
   void trace_peer_copies(bool on);
   void on_graph();
   void stop();
+  void disable_if_wanted();
   void detach_if_wanted();
   void record(const Api& api, const CUpti_CallbackData& call);
   void on_driver_call(CUpti_CallbackId id, const CUpti_CallbackData& call);
@@ -84,11 +91,12 @@ class Collector {
   Recorder& recorder_;
   Window& window_;
   const CuptiLibrary cupti_;
-  const bool can_disable_;
+  const Disabling disabling_;
   Origins origins_;
   Correlations correlations_;
   Activity activity_;
   Detacher detacher_;
+  LaunchGate gate_;
   std::vector<Api> apis_;  // by callback ID
 
   std::mutex mutex_;
@@ -97,6 +105,8 @@ class Collector {
   bool asked_for_devices_ = false;
   uint64_t awaited_window_ = 0;
   std::atomic<int64_t> hooked_since_ns_{kNever};
+  std::atomic<bool> cuda_has_started_{false};  // a hooked call has succeeded
+  std::atomic<bool> disable_wanted_{false};
   std::atomic<bool> detach_wanted_{false};
   std::atomic<bool> profiler_started_{false};
   std::atomic<bool> has_failed_{false};

@@ -30,6 +30,7 @@ namespace gpulab {
 // Values of cuptiGetVersion.
 constexpr uint32_t kCupti12_0 = 18;
 constexpr uint32_t kCupti12_4 = 22;
+constexpr uint32_t kCupti12_6 = 24;
 constexpr uint32_t kCupti12_9 = 27;
 constexpr uint32_t kCupti13_0_0 = 130000;
 constexpr uint32_t kCupti14_0 = 140000;

@@ -41,12 +41,12 @@ std::optional<CUstream> stream_of(CUpti_CallbackId id, const void* parameters) {
 }  // namespace
 
 Detacher::Detacher(const CuptiLibrary& cupti, bool is_allowed)
-    : cupti_(cupti), is_ruled_out_(!is_allowed || cupti.version <= kCupti13_0_0) {}
+    : cupti_(cupti), is_ruled_out_(!is_allowed || cupti.version < kCupti12_6) {}
 
 void Detacher::note_thread(const CUpti_CallbackData& call) {
   const pthread_t self = pthread_self();
   const pthread_t other = in_a_call_.exchange(call.callbackSite == CUPTI_API_ENTER ? self : 0);
-  if (other && other != self) rule_out();
+  if (other && other != self) has_busy_threads_ = true;
 }
 
 void Detacher::note_stream(CUpti_CallbackId id, const CUpti_CallbackData& call) {

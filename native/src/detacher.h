@@ -1,7 +1,7 @@
 // Whether CUPTI may be finalised under a running program, and the doing of it.
 //
 // Once used, CUPTI slows every CUDA call until it is finalised. These rule that out:
-// - The CUPTI of CUDA 12, with which a program of several threads has crashed.
+// - A CUPTI older than 12.6. Once finalised and attached again, it can crash a later graph.
 // - A graph. Once traced, it faults at its next replay.
 // - Kernels on a second stream. Finalising and attaching hold up all launches until the GPU is
 //   idle, which never comes if a kernel waits for one that is yet to be launched.
@@ -24,11 +24,12 @@ class Detacher {
   // What these find holds for the life of the process.
   void rule_out() { is_ruled_out_ = true; }
   void note_call(CUpti_CallbackId id, const CUpti_CallbackData& call, bool is_launch) {
-    if (is_ruled_out_.load(std::memory_order_relaxed)) return;
+    if (has_busy_threads_) return;
     note_thread(call);
-    if (is_launch && call.callbackSite == CUPTI_API_ENTER) note_stream(id, call);
+    if (!is_ruled_out_ && is_launch && call.callbackSite == CUPTI_API_ENTER) note_stream(id, call);
   }
-  bool is_safe() const { return !is_ruled_out_ && only_stream_; }
+  bool has_busy_threads() const { return has_busy_threads_; }
+  bool is_safe() const { return !is_ruled_out_ && !has_busy_threads_ && only_stream_; }
 
   // Both are for the end of an API call. One thread begins, and every thread whose call ends
   // meanwhile must join in. One that does not can give its later calls the same correlation ID.
@@ -47,6 +48,7 @@ class Detacher {
 
   const CuptiLibrary& cupti_;
   std::atomic<bool> is_ruled_out_;
+  std::atomic<bool> has_busy_threads_{false};
   std::atomic<uint64_t> only_stream_{0};
   std::atomic<pthread_t> in_a_call_{};
   std::atomic<bool> is_under_way_{false};

@@ -4,6 +4,8 @@
 // deadlock. None is needed: this thread's frames cannot change while the thread is in here, and
 // they keep their code objects alive. Nothing is written, not even a reference count.
 
+#include <algorithm>
+
 #include "hash.h"
 #include "line_table.h"
 #include "python_objects.h"
@@ -17,6 +19,19 @@ struct Interpreter {
   Address (*this_thread)() = symbol<decltype(this_thread)>("PyGILState_GetThisThreadState");
   Address code_type = symbol<Address>("PyCode_Type");
 };
+
+// Between two launches a stack drops out of the CPU's nearest cache, and walking it would meet one
+// miss after another. Most of it is where it was, so the last walk's places are fetched at once.
+struct LastWalk {
+  struct Place {
+    Address frame, serial;
+  };
+  static constexpr int kPlaces = 64;
+
+  Place places[kPlaces];
+  int count;
+};
+thread_local LastWalk last_walk;
 
 class PythonStacks : public StackSource {
  public:
@@ -99,18 +114,27 @@ class PythonStacks : public StackSource {
   uint64_t fingerprint_by_serials() const {
     const auto at = layout_.frame;
     const int serial_at = layout_.code.version;
+    LastWalk& last = last_walk;
+    for (int i = 0; i < last.count; ++i) {
+      __builtin_prefetch(last.places[i].frame);
+      __builtin_prefetch(last.places[i].frame + at.owner);
+      __builtin_prefetch(last.places[i].serial);
+    }
     uint64_t key = 0;
     int depth = 0;
+    unsigned visited = 0;
     for (Address frame = innermost_frame(); frame && depth < kMaxFrames;
          frame = field(frame, at.previous)) {
       const bool has_source = field<char>(frame, at.owner) < kOwnedByInterpreter;
       const uintptr_t mask = 0 - uintptr_t{has_source};
       const uintptr_t code = (field<uintptr_t>(frame, at.code) & ~3 & mask) |
                              (reinterpret_cast<uintptr_t>(python_.code_type) & ~mask);
-      const uint64_t serial = field<uint32_t>(reinterpret_cast<Address>(code), serial_at);
-      key = mix(key ^ (field<uintptr_t>(frame, at.position) & mask), serial);
+      const Address serial = reinterpret_cast<Address>(code) + serial_at;
+      key = mix(key ^ (field<uintptr_t>(frame, at.position) & mask), field<uint32_t>(serial, 0));
+      last.places[visited++ % LastWalk::kPlaces] = {frame, serial};
       depth += has_source;
     }
+    last.count = std::min<unsigned>(visited, LastWalk::kPlaces);
     return key;
   }
 

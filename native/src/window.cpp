@@ -19,7 +19,7 @@ Window::Window(Recorder& recorder, bool always_open)
 void Window::open() {
   const std::lock_guard lock(mutex_);
   if (!may_open_ || depth_++) return;
-  has_launches_ = false;
+  has_launches_ = is_sealed_ = false;
   if (!admitted_.empty()) floor_ = std::max(floor_, admitted_.back().last + 1);
   serial_ = openings_++ % UINT16_MAX + 1;
   recorder_.moment(Moment::kOpened);
@@ -50,7 +50,7 @@ bool Window::decide(uint64_t correlation, bool starts_work) {
     }
     Launches& launches = admitted_.back();
     launches = {std::min(launches.first, correlation), std::max(launches.last, correlation)};
-  } else if (!is_admitted(correlation)) {
+  } else if (is_sealed_ || !is_admitted(correlation)) {
     floor_ = std::max(floor_, correlation + 1);
     return false;
   }
@@ -79,6 +79,11 @@ bool Window::had_calls() const {
 std::optional<uint64_t> Window::finished() const {
   const std::lock_guard lock(mutex_);
   return depth_ || under_way_ > 0 ? std::nullopt : std::optional(openings_);
+}
+
+bool Window::seal(uint64_t windows) {
+  const std::lock_guard lock(mutex_);
+  return is_sealed_ = windows == openings_ && under_way_ <= 0;
 }
 
 }  // namespace gpulab

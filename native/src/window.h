@@ -43,6 +43,10 @@ class Window {
   // How many windows there have been, once the latest is closed and its last call has returned.
   std::optional<uint64_t> finished() const;
 
+  // A call gets its number some time before it is seen, and can so join a window that has closed.
+  // This ends that, if `windows` is still the answer of finished().
+  bool seal(uint64_t windows);
+
  private:
   struct Launches {
     uint64_t first, last;
@@ -61,6 +65,7 @@ class Window {
   bool may_open_ = true;
   uint64_t openings_ = 0;
   bool has_launches_ = false;
+  bool is_sealed_ = false;
   std::deque<Launches> admitted_;
   uint64_t floor_ = 0;  // the lowest number that may still join a window
 };

@@ -95,14 +95,64 @@ def test_cuda_12s_cupti_stays_on_between_windows_where_gpus_may_wait_for_each_ot
     assert run.column("SELECT name FROM kernels") == ["inside"]
 
 
-def test_cupti_is_left_alone_until_cuda_has_started_and_then_let_go(trace):
+@pytest.mark.parametrize(
+    ("deed", "switched_off"),
+    [
+        ("cuda.graph('node', 2); cuda.launch_on(77)", True),
+        ("in_a_thread(cuda.launch, 'backward')", True),
+        ("threading.Timer(0.1, cuda.sync).start(); cuda.launch('held up')", False),
+    ],
+)
+def test_cuda_12s_cupti_is_switched_off_only_by_a_thread_that_has_the_gpu_to_itself(
+    trace, deed, switched_off
+):
     program = f"""{HELPERS}
-        time.sleep(0.7)
-        assert cuda.calls_of("cuptiActivityDisable") == 0
-        until(finalisations)
+        cuda.launch("first"); {deed}
+        time.sleep(1.5)
+        assert cuda.is_tracing()
+        cuda.sync()
+        print(not cuda.is_tracing())
     """
 
-    assert trace(program, GPULAB_DURATION="200ms").count("kernels") == 0
+    assert trace(program, GPULAB_DURATION="300ms", STANDIN_VERSION=26).stdout == f"{switched_off}\n"
+
+
+@pytest.mark.parametrize("variables", [{}, {"GPULAB_DURATION": "200ms"}])
+def test_no_buffer_is_asked_back_while_cuda_starts(trace, variables):
+    program = f"""{HELPERS}
+        assert cuda.calls_of("cuptiActivityFlushAll") == 0
+        until(lambda: cuda.calls_of("cuptiActivityFlushAll"))
+    """
+
+    run = trace(program, STANDIN_STARTING_US=700_000, **variables)
+
+    assert run.column("SELECT name FROM devices") == ["Stand-in GPU"]
+
+
+def test_a_thread_that_is_inside_a_launch_as_a_window_ends_is_traced_in_the_next(trace):
+    program = """
+        cuda.init(); cuda.profiler(1); cuda.launch("first", 300_000_000); cuda.profiler(0)
+        cuda.launch("held up")
+        time.sleep(0.7)
+        assert not cuda.is_tracing()
+        cuda.profiler(1); cuda.launch("second"); cuda.sync()
+    """
+
+    run = trace(program, GPULAB_CAPTURE="profiler-api")
+
+    assert run.column("SELECT name FROM kernels ORDER BY start_ns") == ["first", "second"]
+
+
+def test_a_launch_that_is_seen_only_after_cupti_is_off_does_not_join_its_window(trace):
+    program = """
+        cuda.init(); cuda.profiler(1); cuda.launch("first")
+        late = threading.Thread(target=cuda.launch, args=["told late"]); late.start()
+        time.sleep(0.1); cuda.launch("last"); cuda.profiler(0); late.join()
+    """
+
+    run = trace(program, GPULAB_CAPTURE="profiler-api")
+
+    assert run.count("calls WHERE kind = 'launch'") == run.count("kernels") >= 2
 
 
 @pytest.mark.parametrize(
@@ -124,7 +174,6 @@ def test_cupti_is_left_alone_until_cuda_has_started_and_then_let_go(trace):
         ("threading.Timer(0.1, cuda.sync).start(); cuda.launch('held up')", {}, False),
         ("to_the_windows_end(); cuda.launch_on(77)", {}, False),
         ("pass", {"WORLD_SIZE": 2}, False),
-        ("pass", {"STANDIN_VERSION": 27}, False),
         ("pass", {"GPULAB_DETACH": "never"}, False),
     ],
 )
@@ -136,6 +185,16 @@ def test_cupti_is_finalised_only_where_that_is_safe(trace, deed, variables, lets
     """
 
     assert int(trace(program, GPULAB_DURATION="500ms", **variables).stdout) == lets_go
+
+
+@pytest.mark.parametrize(("version", "lets_go"), [(23, False), (24, True)])
+def test_cuda_12s_cupti_is_finalised_from_12_6_on(trace, version, lets_go):
+    program = f"""{HELPERS}
+        until(lambda: not cuda.is_tracing()); cuda.sync()
+        print(finalisations())
+    """
+
+    assert int(trace(program, GPULAB_DURATION="300ms", STANDIN_VERSION=version).stdout) == lets_go
 
 
 @pytest.mark.parametrize("threads", [1, 2])

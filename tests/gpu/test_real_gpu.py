@@ -198,8 +198,13 @@ def test_a_duty_cycle_lets_go_of_cupti_under_threads_that_take_turns(trace, plai
     quick = {"GPULAB_DURATION": "15ms", "GPULAB_EVERY": "200ms"}
     session = trace(plain, "training", "15", **quick, GPULAB_CUPTI=cupti)
 
-    assert attachments(session) == 1 if cupti.endswith(".12") else attachments(session) > 10
+    (library,) = column(session, "SELECT cupti FROM processes")
+    is_older_than_12_6 = int(library.rpartition("(")[2].rstrip(")")) < 24
+    assert attachments(session) == 1 if is_older_than_12_6 else attachments(session) > 10
     assert count(session, "kernels") == count(session, "calls WHERE kind = 'launch'")
+    # Each attachment gives CUPTI our clock again, after which others have seen it use its own.
+    timely = "JOIN calls c USING (correlation) WHERE k.start_ns - c.start_ns BETWEEN -1e6 AND 5e9"
+    assert count(session, f"kernels k {timely}") == count(session, "kernels")
 
 
 @pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])
@@ -226,6 +231,32 @@ def test_a_duty_cycle_under_eight_launching_threads(trace, plain, delay, attach,
     without_kernel = "calls ANTI JOIN kernels USING (correlation) WHERE kind = 'launch'"
     assert column(session, f"SELECT (thread, count(*)) FROM {without_kernel} GROUP BY thread") == []
     assert count(session, "kernels") == count(session, "calls WHERE kind = 'launch'")
+
+
+@pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])
+def test_threads_that_are_launching_as_the_first_window_ends_keep_their_kernels(
+    trace, plain, cupti
+):
+    """On a crowded GPU launches take long, and so most of these processes are caught in one."""
+    eight_at_once = ["sh", "-c", 'seq 8 | xargs -P8 -I{} "$0" threads 8', plain]
+
+    session = trace(*eight_at_once, **DUTY_CYCLE, GPULAB_CUPTI=cupti)
+
+    assert (
+        count(session, "(SELECT DISTINCT process, thread FROM calls WHERE kind = 'launch')") == 64
+    )
+    assert count(session, "kernels") == count(session, "calls WHERE kind = 'launch'")
+
+
+@pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])
+@pytest.mark.parametrize("threads", ["1", "3"])
+def test_windows_do_not_hang_a_program_that_is_loading_kernels(trace, plain, threads, cupti):
+    quick = {"GPULAB_DURATION": "30ms", "GPULAB_EVERY": "150ms"}
+
+    session = trace(plain, "loading", threads, **quick, GPULAB_CUPTI=cupti)
+
+    assert count(session, "kernels") == count(session, "calls WHERE kind = 'launch'") > 0
+    assert column(session, "SELECT DISTINCT name FROM kernels") == ["fresh"]
 
 
 def test_a_duty_cycle_under_threads_and_graphs(trace):

@@ -10,7 +10,7 @@
 // STANDIN_CLOCK is the ID of its own clock. A kernel named "fatal" makes it fail for good, and the
 // record of one named "incomplete" cannot be read. One named "untraced" gets no record. One named
 // "held up" takes long to launch, and one named "told late" is slow between getting its ID and its
-// first callback.
+// first callback. CUDA takes STANDIN_STARTING_US to start.
 
 #include <time.h>
 #include <unistd.h>
@@ -80,6 +80,7 @@ struct State {
   CUpti_BuffersCallbackCompleteFunc complete = nullptr;
   std::set<uint32_t> hooked, hooked_resources;
   std::set<CUpti_ActivityKind> enabled;
+  std::set<pid_t> launching, forgotten;  // threads
   std::deque<Buffer> buffers;
   uint32_t next_id = setting("STANDIN_FIRST_ID", 1);
   uint64_t gpu_free_at = 0;
@@ -90,6 +91,7 @@ struct State {
   std::map<std::string, long> counts;
 };
 State& s = *new State;
+thread_local bool is_in_a_call = false;
 
 template <typename Record>
 Record* allocate(CUpti_ActivityKind kind, uint64_t done_at) {
@@ -188,6 +190,7 @@ void fail() {
 void observe(const Call& call) {
   if (!strcmp(call.name, "fatal")) return fail();
   if (call.id == CUPTI_DRIVER_TRACE_CBID_cuGraphAddKernelNode) return capture(call.count);
+  is_in_a_call = true;
   std::unique_lock lock(s.mutex);
   const auto hook = [&] { return s.hooks_all || s.hooked.count(call.id) ? s.callback : nullptr; };
   CUpti_CallbackFunc callback = hook();
@@ -206,14 +209,20 @@ void observe(const Call& call) {
   lock.unlock();
   if (!strcmp(call.name, "told late")) usleep(900'000);
   if (callback) callback(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, call.id, &data);
-  if (!strcmp(call.name, "held up")) usleep(900'000);
-
   lock.lock();
+  if (!strcmp(call.name, "held up")) {
+    s.launching.insert(gettid());
+    lock.unlock();
+    usleep(900'000);
+    lock.lock();
+    s.launching.erase(gettid());
+  }
   // As the real one does to some graphs.
   if (call.id == CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch &&
       s.enabled.count(CUPTI_ACTIVITY_KIND_MEMCPY2))
     abort();
-  const bool is_traced = s.enabled.count(call.work) && strcmp(call.name, "untraced");
+  const bool is_traced = s.enabled.count(call.work) && strcmp(call.name, "untraced") &&
+                         (s.forgotten.empty() || !s.forgotten.count(gettid()));
   for (int i = 0; i < call.count && is_traced; ++i) run(call, data.correlationId, i);
   const uint64_t idle_at = s.gpu_free_at;
   lock.unlock();
@@ -231,6 +240,7 @@ void observe(const Call& call) {
   data.callbackSite = CUPTI_API_EXIT;
   data.functionReturnValue = &result;
   if (callback) callback(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, call.id, &data);
+  is_in_a_call = false;
 }
 
 }  // namespace
@@ -362,6 +372,10 @@ CUptiResult cuptiActivityEnableAndDump(CUpti_ActivityKind kind) {
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
   ENTER;
   s.enabled.erase(kind);
+  if (kind != CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) return CUPTI_SUCCESS;
+  // The real ones deadlock only if the program is loading a kernel just then.
+  if (setting("STANDIN_VERSION", CUPTI_API_VERSION) <= 130000 && !is_in_a_call) abort();
+  s.forgotten.insert(s.launching.begin(), s.launching.end());
   return CUPTI_SUCCESS;
 }
 
@@ -371,6 +385,8 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
     s.counts["flush in main thread"] += gettid() == getpid();
     // The real one crashes only now and then, if a thread is launching.
     if (s.has_buffers_per_thread) abort();
+    // The real one may still be writing a device's record.
+    if (standin_is_starting) abort();
     // A shared buffer stays open while it has unfinished work.
     if (!s.buffers.empty() && s.buffers.back().done_at <= now()) s.buffers.back().retired = true;
   }

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <nvtx3/nvToolsExt.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <mutex>
@@ -36,6 +37,7 @@ void standin_init() {
   if (!tool) return;  // as the real driver does
   standin_is_starting = true;
   if (reinterpret_cast<int (*)()>(dlsym(tool, "InitializeInjection"))() != 1) abort();
+  if (const char* time = getenv("STANDIN_STARTING_US")) usleep(atoi(time));
   standin_is_starting = false;
 }
 

@@ -4,6 +4,7 @@
 //   plain busy MS       keeps the queue full of kernels of MS milliseconds, and never ends
 //   plain threads N     N threads launch and wait for ten seconds, each on a stream of its own
 //   plain training S    for S seconds, two threads launch in turns, while others poll and pin
+//   plain loading N     for five seconds, each launch of N threads has to load its kernel first
 //   plain peer          for five seconds, a kernel waits for later ones. Fails if it waits in vain
 //   plain rare-graph    replays a graph at its start, and then not for four seconds
 
@@ -105,6 +106,24 @@ void training(int seconds) {
   for (std::thread& helper : helpers) helper.join();
 }
 
+void load_and_launch() {
+  const char* code = ".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry fresh(){ret;}";
+  cudaLibrary_t library;
+  cudaKernel_t kernel;
+  if (cudaLibraryLoadData(&library, code, nullptr, nullptr, 0, nullptr, nullptr, 0) ||
+      cudaLibraryGetKernel(&kernel, library, "fresh") ||
+      cudaLaunchKernel(reinterpret_cast<void*>(kernel), 1, 1, nullptr) || cudaDeviceSynchronize() ||
+      cudaLibraryUnload(library))
+    abort();
+}
+
+void loading(int count) {
+  std::vector<std::thread> workers;
+  cudaFree(nullptr);
+  for (int i = 0; i < count; ++i) workers.emplace_back([] { repeat_for(5, load_and_launch); });
+  for (std::thread& worker : workers) worker.join();
+}
+
 __device__ volatile int sent;
 
 __global__ void send(int message) { sent = message; }
@@ -149,6 +168,7 @@ int main(int, char** arguments) {
   if (mode == "profiler") profiler();
   if (mode == "threads") threads(atoi(arguments[2]));
   if (mode == "training") training(atoi(arguments[2]));
+  if (mode == "loading") loading(atoi(arguments[2]));
   if (mode == "peer") peer();
   if (mode == "rare-graph") rare_graph();
   if (mode == "busy") {
