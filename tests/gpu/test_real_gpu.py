@@ -53,7 +53,7 @@ def trace(env, tmp_path):
         assert (done.returncode, done.stdout) == (0, prints), done.stderr
         assert "gpulab tracer" not in done.stderr
         session = read(tmp_path)
-        assert count(session, "losses") == 0
+        assert column(session, "SELECT losses FROM losses") == []
         return session
 
     return run
@@ -201,10 +201,15 @@ def test_a_duty_cycle_lets_go_of_cupti_under_threads_that_take_turns(trace, plai
     (library,) = column(session, "SELECT cupti FROM processes")
     is_older_than_12_6 = int(library.rpartition("(")[2].rstrip(")")) < 24
     assert attachments(session) == 1 if is_older_than_12_6 else attachments(session) > 10
-    assert count(session, "kernels") == count(session, "calls WHERE kind = 'launch'")
+    assert count(session, "calls ANTI JOIN kernels USING (correlation) WHERE kind = 'launch'") == 0
+    # On a crowded GPU, attaching can hold one launch up for so long that a window has its kernel.
+    held_up = column(
+        session, "SELECT correlation >> 33 FROM kernels ANTI JOIN calls USING (correlation)"
+    )
+    assert len(held_up) == len(set(held_up))
     # Each attachment gives CUPTI our clock again, after which others have seen it use its own.
     timely = "JOIN calls c USING (correlation) WHERE k.start_ns - c.start_ns BETWEEN -1e6 AND 5e9"
-    assert count(session, f"kernels k {timely}") == count(session, "kernels")
+    assert count(session, f"kernels k {timely}") == count(session, "kernels") - len(held_up)
 
 
 @pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])

@@ -112,8 +112,8 @@ void load_and_launch() {
   cudaKernel_t kernel;
   if (cudaLibraryLoadData(&library, code, nullptr, nullptr, 0, nullptr, nullptr, 0) ||
       cudaLibraryGetKernel(&kernel, library, "fresh") ||
-      cudaLaunchKernel(reinterpret_cast<void*>(kernel), 1, 1, nullptr) || cudaDeviceSynchronize() ||
-      cudaLibraryUnload(library))
+      cudaLaunchKernel(reinterpret_cast<void*>(kernel), 1, 1, nullptr) ||
+      cudaStreamSynchronize(nullptr) || cudaLibraryUnload(library))
     abort();
 }
 
