@@ -100,8 +100,9 @@ Collector::Collector(const Settings& settings, Recorder& recorder, Window& windo
 // any launch may. CUDA 12 also holds up all launches until the GPU is idle, which is safe only
 // where attaching late is.
 Collector::Disabling Collector::when_to_disable(uint32_t version, bool attaches_at_start) {
-  if (version > kCupti13_0_0) return Disabling::kAtOnce;
-  return version < kCupti13_0_0 && !attaches_at_start ? Disabling::kAfterAWait : Disabling::kNever;
+  if (version > kCupti13_0_0) return Disabling::kBetweenLaunches;
+  return version < kCupti13_0_0 && !attaches_at_start ? Disabling::kAfterAWait
+                                                      : Disabling::kImpossible;
 }
 
 void Collector::forget() { the_collector = nullptr; }
@@ -151,19 +152,18 @@ bool Collector::trace() {
 bool Collector::collect() {
   const auto held = hold();
   if (state_ == State::kStopped) activity_.read_returned();
-  // While CUDA starts, CUPTI 12 writes a device's record even into a buffer that it has returned.
-  if (state_ != State::kTracing || !cuda_has_started_) return false;
-  // A call that began in the window may get its buffer after the window has closed.
+  if (state_ != State::kTracing) return false;
   const auto finished = window_.finished();
-  if (finished && std::exchange(awaited_window_, *finished) != *finished) activity_.mark();
+  if (!cuda_has_started_) return !finished && !window_.serial();
+  // A call that began in the window may get its buffer after the window has closed.
+  if (finished && std::exchange(awaited_, *finished) != *finished) activity_.mark();
   flush(0);
   if (has_failed_) return false;
   trace_peer_copies(activity_.has_several_gpus() && !has_graphs_);
-  if (window_.serial()) return false;
-  if (!finished || finished != window_.finished() || !activity_.drained()) return true;
-  if (disabling_ == Disabling::kAtOnce) disable_between_launches();
-  if (disabling_ == Disabling::kAfterAWait) disable_wanted_ = true;
-  return false;
+  const bool is_drained = finished && finished == window_.finished() && activity_.drained();
+  disable_wanted_ = is_drained && disabling_ != Disabling::kImpossible;
+  if (is_drained && disabling_ == Disabling::kBetweenLaunches) try_to_disable();
+  return !is_drained && !window_.serial();
 }
 
 void Collector::finish() {
@@ -175,6 +175,8 @@ void Collector::finish() {
 }
 
 void Collector::flush(uint32_t flags) {
+  // While CUDA starts, CUPTI 12 writes a device's record even into a buffer that it has returned.
+  if (!cuda_has_started_) return;
   // Devices are announced as CUDA starts, so a later window must ask. A call shows that it has.
   if (window_.had_calls() && !std::exchange(asked_for_devices_, true))
     cupti_.cuptiActivityEnableAndDump(CUPTI_ACTIVITY_KIND_DEVICE);
@@ -213,6 +215,7 @@ void Collector::subscribe() {
     find_apis();
   } else {
     correlations_.start_over();
+    gate_.start_over();
   }
   // The hooks stay on between windows. Switching them off and on under busy threads made CUPTI 13.0
   // give all of a thread's later calls the same correlation ID.
@@ -257,11 +260,11 @@ void Collector::disable_activity() {
   state_ = State::kListening;
 }
 
-// If this is not the moment, the writer's next visit asks again.
-void Collector::disable_between_launches() {
+void Collector::try_to_disable() {
   const std::unique_lock no_launches(gate_, std::try_to_lock);
-  if (!no_launches || !window_.seal(awaited_window_)) return;
+  if (!no_launches || !window_.seal(awaited_)) return;
   disable_activity();
+  disable_wanted_ = false;
   detach_wanted_ = true;
 }
 
@@ -285,17 +288,20 @@ inline void Collector::on_graph() {
 }
 
 void Collector::stop() {
-  if (state_ == State::kTracing && disabling_ == Disabling::kAtOnce) disable_activity();
+  if (state_ == State::kTracing && disabling_ == Disabling::kBetweenLaunches) disable_activity();
   if (state_ == State::kListening) cupti_.cuptiUnsubscribe(subscriber_);
   state_ = State::kStopped;
   disable_wanted_ = detach_wanted_ = false;
 }
 
-// Where threads take turns, none is launching while this one returns from a wait.
-void Collector::disable_if_wanted() {
-  if (!disable_wanted_.load(std::memory_order_relaxed) || detacher_.has_busy_threads()) return;
+// The writer may always find a launch under way, so the program's threads try too. Where those
+// take turns, none is about to launch while this one returns from a wait.
+inline void Collector::disable_if_wanted(bool after_a_wait) {
+  if (!disable_wanted_.load(std::memory_order_relaxed)) return;
+  if (disabling_ == Disabling::kAfterAWait && (!after_a_wait || detacher_.has_busy_threads()))
+    return;
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (lock && disable_wanted_.exchange(false) && !has_failed_) disable_between_launches();
+  if (lock && disable_wanted_ && !has_failed_) try_to_disable();
 }
 
 // CUPTI may only be finalised as an API call returns. The end of a wait is the safest such place:
@@ -327,18 +333,18 @@ inline void Collector::record(const Api& api, const CUpti_CallbackData& call) {
   // Of a call that began before it was hooked, `start` holds anything.
   const int64_t began = start, ended = began >= hooked_since ? now_ns() : 0;
   const bool admitted = began >= hooked_since && began <= ended;
+  const bool succeeded = *static_cast<const CUresult*>(call.functionReturnValue) == CUDA_SUCCESS;
+  if (succeeded) cuda_has_started_.store(true, std::memory_order_relaxed);
   if (admitted && starts_work) window_.leave();
-  if (*static_cast<const CUresult*>(call.functionReturnValue) != CUDA_SUCCESS) return;
-  cuda_has_started_.store(true, std::memory_order_relaxed);
+  if (!succeeded) return;
   if (admitted) {
     // The stack is read on the way out, when the GPU already has its work.
     const Span span{began, ended, correlations_.widen(call.correlationId)};
     if (api.kind == SiteKind::kLaunch) probe_launch(span.correlation, api.name.c_str());
     recorder_.call(span, api.kind, api.name, origins_.of_this_call());
   }
-  if (api.kind != SiteKind::kSync) return;
-  disable_if_wanted();
-  detach_if_wanted();
+  disable_if_wanted(api.kind == SiteKind::kSync);
+  if (api.kind == SiteKind::kSync) detach_if_wanted();
 }
 
 inline void Collector::on_driver_call(CUpti_CallbackId id, const CUpti_CallbackData& call) {

@@ -44,8 +44,7 @@ class Collector {
 
  private:
   enum class State { kDetached, kListening, kTracing, kStopped };
-  // Switching CUPTI off: by the writer, by a thread of the program, or not at all.
-  enum class Disabling { kAtOnce, kAfterAWait, kNever };
+  enum class Disabling { kBetweenLaunches, kAfterAWait, kImpossible };
   enum class Control { kNone, kProfilerStart, kProfilerStop };
 
   static constexpr int64_t kNever = INT64_MAX;
@@ -70,11 +69,11 @@ class Collector {
   void subscribe();
   void enable_activity();
   void disable_activity();
-  void disable_between_launches();
+  void try_to_disable();
   void trace_peer_copies(bool on);
   void on_graph();
   void stop();
-  void disable_if_wanted();
+  void disable_if_wanted(bool after_a_wait);
   void detach_if_wanted();
   void record(const Api& api, const CUpti_CallbackData& call);
   void on_driver_call(CUpti_CallbackId id, const CUpti_CallbackData& call);
@@ -103,7 +102,7 @@ class Collector {
   State state_ = State::kDetached;
   CUpti_SubscriberHandle subscriber_ = nullptr;
   bool asked_for_devices_ = false;
-  uint64_t awaited_window_ = 0;
+  uint64_t awaited_ = 0;  // an answer of Window::finished()
   std::atomic<int64_t> hooked_since_ns_{kNever};
   std::atomic<bool> cuda_has_started_{false};  // a hooked call has succeeded
   std::atomic<bool> disable_wanted_{false};

@@ -9,44 +9,40 @@
 #include <atomic>
 #include <utility>
 
-#include "guest.h"
-
 namespace gpulab {
 
 class LaunchGate {
  public:
   void enter() {
-    if (std::exchange(is_inside_, true)) return;
-    for (++threads_inside_; is_shut_; ++threads_inside_) {
-      --threads_inside_;
-      while (is_shut_) usleep(kPollMicroseconds);
-    }
+    if (std::exchange(entered_in_, attachment_) == attachment_) return;
+    ++threads_;
+    while (threads_ < kLocked / 2) usleep(20);
   }
 
   // A launch that began before it was hooked leaves without having entered.
   void leave() {
-    if (std::exchange(is_inside_, false)) --threads_inside_;
+    if (std::exchange(entered_in_, 0) == attachment_) --threads_;
   }
 
-  // Gives up if a launch does not return soon. It may be waiting for room in the GPU's queue, and
-  // the GPU for a launch that is being kept out.
-  bool try_lock() {
-    is_shut_ = true;
-    for (const int64_t deadline = now_ns() + kLongestWaitNs; threads_inside_;) {
-      if (now_ns() > deadline) return is_shut_ = false;
-      usleep(kPollMicroseconds);
-    }
-    return true;
+  // One that was under way as CUPTI was finalised never leaves.
+  void start_over() {
+    ++attachment_;
+    threads_ = 0;
   }
-  void unlock() { is_shut_ = false; }
+
+  // This never waits. A launch may need room in the GPU's queue, and the GPU another launch.
+  bool try_lock() {
+    int none = 0;
+    return threads_.compare_exchange_strong(none, kLocked);
+  }
+  void unlock() { threads_ -= kLocked; }
 
  private:
-  static constexpr int kPollMicroseconds = 20;
-  static constexpr int64_t kLongestWaitNs = 5'000'000;
+  static constexpr int kLocked = -(1 << 30);
 
-  static inline thread_local bool is_inside_ = false;
-  std::atomic<int> threads_inside_{0};
-  std::atomic<bool> is_shut_{false};
+  static inline thread_local int entered_in_ = 0;
+  std::atomic<int> attachment_{1};
+  std::atomic<int> threads_{0};  // inside or waiting, with kLocked added while it is locked
 };
 
 }  // namespace gpulab

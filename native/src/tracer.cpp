@@ -220,7 +220,7 @@ void Tracer::run_writer() {
   pthread_setname_np(pthread_self(), "gpulab-writer");
   guarded([&] { write_until_exit(); });
   guarded([&] {
-    // If the disk failed, the program should not go on paying for tracing.
+    // If the disk failed, the program should pay as little as it can for tracing.
     if (Collector* collector = collector_) collector->finish();
   });
   const std::lock_guard lock(mutex_);

@@ -53,6 +53,8 @@ bool Window::decide(uint64_t correlation, bool starts_work) {
   } else if (is_sealed_ || !is_admitted(correlation)) {
     floor_ = std::max(floor_, correlation + 1);
     return false;
+  } else {
+    ++latecomers_;
   }
   under_way_ += starts_work;
   return true;
@@ -78,12 +80,13 @@ bool Window::had_calls() const {
 
 std::optional<uint64_t> Window::finished() const {
   const std::lock_guard lock(mutex_);
-  return depth_ || under_way_ > 0 ? std::nullopt : std::optional(openings_);
+  return depth_ || under_way_ > 0 ? std::nullopt : std::optional(openings_ + latecomers_);
 }
 
-bool Window::seal(uint64_t windows) {
+bool Window::seal(uint64_t finished) {
   const std::lock_guard lock(mutex_);
-  return is_sealed_ = windows == openings_ && under_way_ <= 0;
+  is_sealed_ = finished == openings_ + latecomers_;
+  return is_sealed_;
 }
 
 }  // namespace gpulab

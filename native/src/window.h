@@ -40,12 +40,13 @@ class Window {
   // In the latest window.
   bool had_calls() const;
 
-  // How many windows there have been, once the latest is closed and its last call has returned.
+  // Once the latest window is closed and its last call has returned: a number that changes with
+  // each window, and with each call that joins one late.
   std::optional<uint64_t> finished() const;
 
   // A call gets its number some time before it is seen, and can so join a window that has closed.
-  // This ends that, if `windows` is still the answer of finished().
-  bool seal(uint64_t windows);
+  // This ends that, if `finished` is still the answer of finished().
+  bool seal(uint64_t finished);
 
  private:
   struct Launches {
@@ -64,6 +65,7 @@ class Window {
   int depth_ = 0;
   bool may_open_ = true;
   uint64_t openings_ = 0;
+  uint64_t latecomers_ = 0;
   bool has_launches_ = false;
   bool is_sealed_ = false;
   std::deque<Launches> admitted_;

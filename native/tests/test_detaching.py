@@ -101,6 +101,7 @@ def test_cuda_12s_cupti_stays_on_between_windows_where_gpus_may_wait_for_each_ot
         ("cuda.graph('node', 2); cuda.launch_on(77)", True),
         ("in_a_thread(cuda.launch, 'backward')", True),
         ("threading.Timer(0.1, cuda.sync).start(); cuda.launch('held up')", False),
+        ("threading.Timer(1.1, cuda.load).start()", False),
     ],
 )
 def test_cuda_12s_cupti_is_switched_off_only_by_a_thread_that_has_the_gpu_to_itself(
@@ -129,28 +130,62 @@ def test_no_buffer_is_asked_back_while_cuda_starts(trace, variables):
     assert run.column("SELECT name FROM devices") == ["Stand-in GPU"]
 
 
-def test_a_thread_that_is_inside_a_launch_as_a_window_ends_is_traced_in_the_next(trace):
-    program = """
+@pytest.mark.parametrize(
+    ("meanwhile", "disabling_us"),
+    [
+        ("cuda.launch('held up')", 0),
+        ("time.sleep(0.8); cuda.launch('held up')", 1_000_000),
+    ],
+    ids=["inside a launch", "about to launch"],
+)
+def test_a_thread_that_launches_as_cupti_is_switched_off_is_traced_in_the_next_window(
+    trace, meanwhile, disabling_us
+):
+    program = f"""
         cuda.init(); cuda.profiler(1); cuda.launch("first", 300_000_000); cuda.profiler(0)
-        cuda.launch("held up")
-        time.sleep(0.7)
+        {meanwhile}
         assert not cuda.is_tracing()
         cuda.profiler(1); cuda.launch("second"); cuda.sync()
     """
 
-    run = trace(program, GPULAB_CAPTURE="profiler-api")
+    run = trace(program, GPULAB_CAPTURE="profiler-api", STANDIN_DISABLE_US=disabling_us)
 
     assert run.column("SELECT name FROM kernels ORDER BY start_ns") == ["first", "second"]
 
 
-def test_a_launch_that_is_seen_only_after_cupti_is_off_does_not_join_its_window(trace):
+def test_a_launch_that_finalising_cut_short_does_not_keep_cupti_on(trace):
+    program = f"""{HELPERS}
+        to_the_windows_end()
+        threading.Timer(0.1, cuda.launch, ["held up"]).start()
+        cuda.sync()
+        until(cuda.is_tracing); until(lambda: not cuda.is_tracing())
+        print(finalisations())
+    """
+
+    run = trace(program, GPULAB_DURATION="300ms", GPULAB_EVERY="2s", STANDIN_FINALIZE_US=400_000)
+
+    assert run.stdout == "1\n"
+
+
+def test_an_exit_while_cuda_starts_asks_for_no_buffer(trace):
+    program = """
+        threading.Thread(target=cuda.init, daemon=True).start()
+        while not cuda.is_tracing():
+            time.sleep(0.01)
+    """
+
+    assert trace(program, STANDIN_STARTING_US=60_000_000).count("devices") == 0
+
+
+@pytest.mark.parametrize("version", [26, 130001])
+def test_a_launch_that_is_seen_long_after_its_window_has_its_kernel_or_is_left_out(trace, version):
     program = """
         cuda.init(); cuda.profiler(1); cuda.launch("first")
         late = threading.Thread(target=cuda.launch, args=["told late"]); late.start()
-        time.sleep(0.1); cuda.launch("last"); cuda.profiler(0); late.join()
+        time.sleep(0.1); cuda.launch("last"); cuda.profiler(0); late.join(); cuda.sync()
     """
 
-    run = trace(program, GPULAB_CAPTURE="profiler-api")
+    run = trace(program, GPULAB_CAPTURE="profiler-api", STANDIN_VERSION=version)
 
     assert run.count("calls WHERE kind = 'launch'") == run.count("kernels") >= 2
 

@@ -216,6 +216,27 @@ def test_a_file_holds_the_window_open(trace):
     assert run.column("SELECT name FROM devices") == ["Stand-in GPU"]
 
 
+def test_a_request_waits_for_a_first_call_that_outlasts_it(trace):
+    run = trace(
+        """
+        cuda.init()
+        with open(f"trace/request-{os.uname().nodename}", "w") as request:
+            print(int((time.time() + 3600) * 1000), file=request)
+        while not cuda.is_tracing():
+            time.sleep(0.01)
+        time.sleep(0.2)
+        threading.Timer(0.1, os.remove, [request.name]).start()
+        cuda.launch("held up"); time.sleep(0.5)
+    """,
+        GPULAB_CAPTURE="request",
+    )
+    for path in run.folder.iterdir():
+        if "-requested-" not in path.name:
+            path.unlink()
+
+    assert run.column(KERNELS) == ["held up"]
+
+
 def test_a_request_gets_a_whole_trace_of_its_own_and_then_expires(trace):
     run = trace(
         f"""{UNTIL}

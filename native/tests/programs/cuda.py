@@ -9,6 +9,7 @@ sync = driver.standin_sync
 capture = driver.standin_capture  # adds the kernel at this place to the one graph
 free = driver.standin_free  # takes this many nanoseconds
 poll = driver.standin_poll  # and so does this
+load = driver.standin_load  # is slow, as a launch named "held up" is
 begin_capture = driver.standin_begin_capture
 profiler = driver.standin_profiler
 failed_launch = driver.standin_failed_launch

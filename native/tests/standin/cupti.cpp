@@ -10,7 +10,7 @@
 // STANDIN_CLOCK is the ID of its own clock. A kernel named "fatal" makes it fail for good, and the
 // record of one named "incomplete" cannot be read. One named "untraced" gets no record. One named
 // "held up" takes long to launch, and one named "told late" is slow between getting its ID and its
-// first callback. CUDA takes STANDIN_STARTING_US to start.
+// first callback. CUDA takes STANDIN_STARTING_US to start, and switching off STANDIN_DISABLE_US.
 
 #include <time.h>
 #include <unistd.h>
@@ -40,6 +40,7 @@ const std::map<uint32_t, const char*> kNames = {
     {CUPTI_DRIVER_TRACE_CBID_cuMemsetD8_v2, "cuMemsetD8_v2"},
     {CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize, "cuStreamSynchronize"},
     {CUPTI_DRIVER_TRACE_CBID_cuMemFree_v2, "cuMemFree_v2"},
+    {CUPTI_DRIVER_TRACE_CBID_cuModuleLoadData, "cuModuleLoadData"},
     {CUPTI_DRIVER_TRACE_CBID_cuEventQuery, "cuEventQuery"},
     {CUPTI_DRIVER_TRACE_CBID_cuProfilerStart, "cuProfilerStart"},
     {CUPTI_DRIVER_TRACE_CBID_cuProfilerStop, "cuProfilerStop"}};
@@ -370,6 +371,7 @@ CUptiResult cuptiActivityEnableAndDump(CUpti_ActivityKind kind) {
 }
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
+  if (kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) usleep(setting("STANDIN_DISABLE_US", 0));
   ENTER;
   s.enabled.erase(kind);
   if (kind != CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) return CUPTI_SUCCESS;

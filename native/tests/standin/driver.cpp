@@ -89,6 +89,10 @@ void standin_free(uint64_t ns) {
   make({CUPTI_DRIVER_TRACE_CBID_cuMemFree_v2, CUPTI_ACTIVITY_KIND_INVALID, "", 1, ns});
 }
 
+void standin_load() {
+  make({CUPTI_DRIVER_TRACE_CBID_cuModuleLoadData, CUPTI_ACTIVITY_KIND_INVALID, "held up"});
+}
+
 void standin_sync() { make({CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize}); }
 
 void standin_poll(uint64_t ns) {
