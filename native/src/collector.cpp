@@ -51,6 +51,9 @@ constexpr std::pair<const char*, SiteKind> kHooks[] = {
     {"cuGraphExecUpdate*", SiteKind::kLoad}};
 constexpr uint32_t kCallbackIdsToTry = CUPTI_DRIVER_TRACE_CBID_SIZE + 512;
 
+// At each visit, the writer waits this long for a moment with no launch under way.
+constexpr std::chrono::milliseconds kPatience{50};
+
 // CUPTI_ACTIVITY_ATTR_PER_THREAD_ACTIVITY_BUFFER, which older headers lack.
 constexpr auto kPerThreadBuffers = static_cast<CUpti_ActivityAttribute>(9);
 
@@ -161,8 +164,8 @@ bool Collector::collect() {
   if (has_failed_) return false;
   trace_peer_copies(activity_.has_several_gpus() && !has_graphs_);
   const bool is_drained = finished && finished == window_.finished() && activity_.drained();
-  disable_wanted_ = is_drained && disabling_ != Disabling::kImpossible;
-  if (is_drained && disabling_ == Disabling::kBetweenLaunches) try_to_disable();
+  disable_wanted_ = is_drained && disabling_ == Disabling::kAfterAWait;
+  if (is_drained && disabling_ == Disabling::kBetweenLaunches) try_to_disable(kPatience);
   return !is_drained && !window_.serial();
 }
 
@@ -260,8 +263,8 @@ void Collector::disable_activity() {
   state_ = State::kListening;
 }
 
-void Collector::try_to_disable() {
-  const std::unique_lock no_launches(gate_, std::try_to_lock);
+void Collector::try_to_disable(std::chrono::milliseconds patience) {
+  const std::unique_lock no_launches(gate_, patience);
   if (!no_launches || !window_.seal(awaited_)) return;
   disable_activity();
   disable_wanted_ = false;
@@ -294,14 +297,11 @@ void Collector::stop() {
   disable_wanted_ = detach_wanted_ = false;
 }
 
-// The writer may always find a launch under way, so the program's threads try too. Where those
-// take turns, none is about to launch while this one returns from a wait.
-inline void Collector::disable_if_wanted(bool after_a_wait) {
-  if (!disable_wanted_.load(std::memory_order_relaxed)) return;
-  if (disabling_ == Disabling::kAfterAWait && (!after_a_wait || detacher_.has_busy_threads()))
-    return;
+// Where threads take turns, none is about to launch while this one returns from a wait.
+void Collector::disable_if_wanted() {
+  if (!disable_wanted_.load(std::memory_order_relaxed) || detacher_.has_busy_threads()) return;
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (lock && disable_wanted_ && !has_failed_) try_to_disable();
+  if (lock && disable_wanted_ && !has_failed_) try_to_disable(std::chrono::milliseconds(0));
 }
 
 // CUPTI may only be finalised as an API call returns. The end of a wait is the safest such place:
@@ -343,8 +343,9 @@ inline void Collector::record(const Api& api, const CUpti_CallbackData& call) {
     if (api.kind == SiteKind::kLaunch) probe_launch(span.correlation, api.name.c_str());
     recorder_.call(span, api.kind, api.name, origins_.of_this_call());
   }
-  disable_if_wanted(api.kind == SiteKind::kSync);
-  if (api.kind == SiteKind::kSync) detach_if_wanted();
+  if (api.kind != SiteKind::kSync) return;
+  disable_if_wanted();
+  detach_if_wanted();
 }
 
 inline void Collector::on_driver_call(CUpti_CallbackId id, const CUpti_CallbackData& call) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -69,11 +70,11 @@ class Collector {
   void subscribe();
   void enable_activity();
   void disable_activity();
-  void try_to_disable();
+  void try_to_disable(std::chrono::milliseconds patience);
   void trace_peer_copies(bool on);
   void on_graph();
   void stop();
-  void disable_if_wanted(bool after_a_wait);
+  void disable_if_wanted();
   void detach_if_wanted();
   void record(const Api& api, const CUpti_CallbackData& call);
   void on_driver_call(CUpti_CallbackId id, const CUpti_CallbackData& call);

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <utility>
 
 namespace gpulab {
@@ -15,8 +16,9 @@ class LaunchGate {
  public:
   void enter() {
     if (std::exchange(entered_in_, attachment_) == attachment_) return;
+    while (is_wanted_ && threads_ == 0) pause();
     ++threads_;
-    while (threads_ < kLocked / 2) usleep(20);
+    while (is_locked()) pause();
   }
 
   // A launch that began before it was hooked leaves without having entered.
@@ -30,17 +32,29 @@ class LaunchGate {
     threads_ = 0;
   }
 
-  // This never waits. A launch may need room in the GPU's queue, and the GPU another launch.
-  bool try_lock() {
-    int none = 0;
-    return threads_.compare_exchange_strong(none, kLocked);
+  // Others may enter for as long as one thread is inside. That one may need room in the GPU's
+  // queue, and the GPU their launches.
+  bool try_lock_for(std::chrono::milliseconds patience) {
+    const auto deadline = std::chrono::steady_clock::now() + patience;
+    is_wanted_ = true;
+    while (!try_lock() && std::chrono::steady_clock::now() < deadline) pause();
+    is_wanted_ = false;
+    return is_locked();
   }
   void unlock() { threads_ -= kLocked; }
 
  private:
   static constexpr int kLocked = -(1 << 30);
 
+  static void pause() { usleep(20); }
+  bool try_lock() {
+    int none = 0;
+    return threads_.compare_exchange_strong(none, kLocked);
+  }
+  bool is_locked() const { return threads_ < kLocked / 2; }
+
   static inline thread_local int entered_in_ = 0;
+  std::atomic<bool> is_wanted_{false};
   std::atomic<int> attachment_{1};
   std::atomic<int> threads_{0};  // inside or waiting, with kLocked added while it is locked
 };

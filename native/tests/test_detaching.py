@@ -144,13 +144,26 @@ def test_a_thread_that_launches_as_cupti_is_switched_off_is_traced_in_the_next_w
     program = f"""
         cuda.init(); cuda.profiler(1); cuda.launch("first", 300_000_000); cuda.profiler(0)
         {meanwhile}
-        assert not cuda.is_tracing()
+        while cuda.is_tracing():
+            time.sleep(0.01)
         cuda.profiler(1); cuda.launch("second"); cuda.sync()
     """
 
     run = trace(program, GPULAB_CAPTURE="profiler-api", STANDIN_DISABLE_US=disabling_us)
 
     assert run.column("SELECT name FROM kernels ORDER BY start_ns") == ["first", "second"]
+
+
+def test_cupti_is_switched_off_under_a_thread_that_is_always_inside_a_launch(trace):
+    program = """
+        cuda.init(); cuda.launch("first")
+        for _ in range(50):
+            cuda.launch("held up")
+            if not cuda.is_tracing():
+                print("off"); break
+    """
+
+    assert trace(program, GPULAB_DURATION="300ms").stdout == "off\n"
 
 
 def test_a_launch_that_finalising_cut_short_does_not_keep_cupti_on(trace):
