@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 
-from gpulab.errors import INVOKE
+from gpulab.errors import INVOKE, GpulabError
 from gpulab.hosts import launched
 from gpulab.hosts.ssh_host import SshHost
 from gpulab.kube.delivery import INJECTION
@@ -23,6 +23,9 @@ MAX_DISK = "2GB"  # for all ranks together
 def launch(command: str | None, name: str, host: str) -> None:
     """Become the command, so that its signals and exit status are its own, or print variables."""
     name = launched.checked(name)
+    if command is not None and not command.strip():
+        advice = "Give it your program, or leave it out to print the tracer's variables."
+        raise GpulabError("--command is empty.", advice)
     with connect(host) as target:
         variables = dict.fromkeys(INJECTION, prepare.build_tracer(target)["library"]) | {
             "GPULAB_CAPTURE": "request",

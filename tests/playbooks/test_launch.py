@@ -80,3 +80,8 @@ def test_a_script_gets_the_variables_and_capture_says_what_it_waits_for(gpu):
     assert "has not started CUDA yet" in failure_of(invoke("capture", "train"))
     assert "Did you mean train?" in failure_of(invoke("capture", "trian"))
     assert "cannot be a name" in failure_of(invoke("launch", "--name=../up"))
+
+
+@pytest.mark.parametrize("command", ["", " "])
+def test_an_empty_command_does_not_pass_for_a_job_that_succeeded(gpu, command):
+    assert "--command is empty" in failure_of(invoke("launch", "--command", command))
