@@ -239,13 +239,14 @@ def test_a_duty_cycle_under_eight_launching_threads(trace, plain, delay, attach,
 
 
 @pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])
-def test_threads_that_are_launching_as_the_first_window_ends_keep_their_kernels(
-    trace, plain, cupti
+@pytest.mark.parametrize("delay", ["", "3s"])
+def test_threads_that_are_launching_at_the_first_windows_edges_keep_their_kernels(
+    trace, plain, delay, cupti
 ):
     """On a crowded GPU launches take long, and so most of these processes are caught in one."""
     eight_at_once = ["sh", "-c", 'seq 8 | xargs -P8 -I{} "$0" threads 8', plain]
 
-    session = trace(*eight_at_once, **DUTY_CYCLE, GPULAB_CUPTI=cupti)
+    session = trace(*eight_at_once, **DUTY_CYCLE, GPULAB_DELAY=delay, GPULAB_CUPTI=cupti)
 
     assert (
         count(session, "(SELECT DISTINCT process, thread FROM calls WHERE kind = 'launch')") == 64
