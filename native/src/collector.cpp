@@ -1,7 +1,5 @@
 #include "collector.h"
 
-#include <fnmatch.h>
-
 #include <stdexcept>
 #include <utility>
 
@@ -20,36 +18,6 @@ constexpr CUpti_ActivityKind kWorkKinds[] = {
 // the first launch of some graphs, such as XLA's. So it is on only in a process that has used
 // several GPUs and no graph.
 constexpr CUpti_ActivityKind kPeerCopies = CUPTI_ACTIVITY_KIND_MEMCPY2;
-constexpr const char* kSignsOfAGraph[] = {"cuGraphCreate*", "cuGraphInstantiate*", "cuGraphLaunch*",
-                                          "cuStreamBeginCapture*"};
-
-// Runtime calls end in these driver calls and share their correlation IDs. Hooking nothing else
-// is what keeps tracing cheap: PyTorch makes a dozen other calls for each launch. Matching by name
-// also finds the variants that a CUPTI newer than our headers has.
-constexpr std::pair<const char*, SiteKind> kHooks[] = {
-    {"cuLaunchKernel*", SiteKind::kLaunch},
-    {"cuLaunchCooperativeKernel*", SiteKind::kLaunch},
-    {"cuGraphLaunch*", SiteKind::kLaunch},
-    {"cuMemcpy*", SiteKind::kCopy},
-    {"cuMemset*", SiteKind::kMemset},
-    {"cuCtxSynchronize*", SiteKind::kSync},
-    {"cuStreamSynchronize*", SiteKind::kSync},
-    {"cuEventSynchronize*", SiteKind::kSync},
-    // These are rare, and can hold a thread up for milliseconds.
-    {"cuMemAlloc*", SiteKind::kMemory},
-    {"cuMemFree*", SiteKind::kMemory},
-    {"cuMemHostAlloc*", SiteKind::kMemory},
-    {"cuMemHost*egister*", SiteKind::kMemory},
-    {"cuMemCreate", SiteKind::kMemory},
-    {"cuMemMap", SiteKind::kMemory},
-    {"cuMemSetAccess", SiteKind::kMemory},
-    {"cuMemUnmap", SiteKind::kMemory},
-    {"cuMemRelease", SiteKind::kMemory},
-    {"cuModuleLoad*", SiteKind::kLoad},
-    {"cuLibraryLoad*", SiteKind::kLoad},
-    {"cuGraphInstantiate*", SiteKind::kLoad},
-    {"cuGraphExecUpdate*", SiteKind::kLoad}};
-constexpr uint32_t kCallbackIdsToTry = CUPTI_DRIVER_TRACE_CBID_SIZE + 512;
 
 // At each visit, the writer waits this long for a moment with no launch under way.
 constexpr std::chrono::milliseconds kPatience{50};
@@ -189,33 +157,13 @@ void Collector::flush(uint32_t flags) {
   activity_.count_dropped();
 }
 
-void Collector::find_apis() {
-  apis_.resize(kCallbackIdsToTry);
-  for (uint32_t id = 1; id < kCallbackIdsToTry; ++id) {
-    const char* name = nullptr;
-    if (cupti_.cuptiGetCallbackName(CUPTI_CB_DOMAIN_DRIVER_API, id, &name) != CUPTI_SUCCESS ||
-        !name)
-      continue;
-    for (const auto& [pattern, kind] : kHooks) {
-      if (fnmatch(pattern, name, 0) == 0) apis_[id] = {name, kind};
-    }
-    for (const char* pattern : kSignsOfAGraph)
-      apis_[id].uses_graph |= fnmatch(pattern, name, 0) == 0;
-  }
-  // Some libraries call these in a loop, so they are hooked only on request.
-  if (capture_ == Capture::kProfilerApi) {
-    apis_[CUPTI_DRIVER_TRACE_CBID_cuProfilerStart].control = Control::kProfilerStart;
-    apis_[CUPTI_DRIVER_TRACE_CBID_cuProfilerStop].control = Control::kProfilerStop;
-  }
-}
-
 // Subscribing comes first: it is the call that fails if another profiler is in the process.
 void Collector::subscribe() {
   detacher_.await_the_last_thread();
   cupti_.check(cupti_.cuptiSubscribe(&subscriber_, callback, nullptr), "cuptiSubscribe");
   state_ = State::kListening;
   if (apis_.empty()) {
-    find_apis();
+    apis_ = find_apis(cupti_, capture_);
   } else {
     correlations_.start_over();
     gate_.start_over();

@@ -11,6 +11,7 @@
 #include "correlations.h"
 #include "cupti_library.h"
 #include "detacher.h"
+#include "driver_apis.h"
 #include "launch_gate.h"
 #include "origins.h"
 #include "recorder.h"
@@ -46,27 +47,14 @@ class Collector {
  private:
   enum class State { kDetached, kListening, kTracing, kStopped };
   enum class Disabling { kBetweenLaunches, kAfterAWait, kImpossible };
-  enum class Control { kNone, kProfilerStart, kProfilerStop };
 
   static constexpr int64_t kNever = INT64_MAX;
-
-  struct Api {
-    std::string name;
-    SiteKind kind = SiteKind::kNone;
-    Control control = Control::kNone;
-    bool uses_graph = false;
-
-    bool is_hooked() const {
-      return kind != SiteKind::kNone || control != Control::kNone || uses_graph;
-    }
-  };
 
   static Disabling when_to_disable(uint32_t version, bool attaches_at_start);
   std::unique_lock<std::mutex> hold();
   template <typename Change>
   void stop_on_failure(Change change);
   void flush(uint32_t flags);
-  void find_apis();
   void subscribe();
   void enable_activity();
   void disable_activity();
