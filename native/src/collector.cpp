@@ -282,7 +282,7 @@ inline void Collector::record(const Api& api, const CUpti_CallbackData& call) {
   const int64_t began = start, ended = began >= hooked_since ? now_ns() : 0;
   const bool admitted = began >= hooked_since && began <= ended;
   const bool succeeded = *static_cast<const CUresult*>(call.functionReturnValue) == CUDA_SUCCESS;
-  if (succeeded) cuda_has_started_.store(true, std::memory_order_relaxed);
+  if (succeeded && !cuda_has_started_) cuda_has_started_ = true;
   if (admitted && starts_work) window_.leave();
   if (!succeeded) return;
   if (admitted) {
@@ -300,10 +300,13 @@ inline void Collector::on_driver_call(CUpti_CallbackId id, const CUpti_CallbackD
   const Api& api = apis_[id];
   const bool has_ended = call.callbackSite == CUPTI_API_EXIT;
   if (api.uses_graph) on_graph();
-  if (api.kind == SiteKind::kLaunch || api.kind == SiteKind::kLoad)
-    has_ended ? gate_.leave() : gate_.enter();
-  if (api.kind == SiteKind::kLaunch || api.kind == SiteKind::kSync)
-    detacher_.note_call(id, call, api.kind == SiteKind::kLaunch);
+  // A full trace has no end of a window, at which CUPTI would be switched off or detached.
+  if (capture_ != Capture::kAll) {
+    if (api.kind == SiteKind::kLaunch || api.kind == SiteKind::kLoad)
+      has_ended ? gate_.leave() : gate_.enter();
+    if (api.kind == SiteKind::kLaunch || api.kind == SiteKind::kSync)
+      detacher_.note_call(id, call, api.kind == SiteKind::kLaunch);
+  }
   if (api.kind != SiteKind::kNone) record(api, call);
   if (api.control != Control::kNone && has_ended) on_control(api.control);
 }

@@ -10,7 +10,7 @@
 namespace gpulab {
 namespace {
 
-// Each time, CUPTI leaks about 100 kB.
+// Each time, the process grows by about 100 kB.
 constexpr int kMostDetachments = 500;
 
 std::optional<CUstream> stream_of(CUpti_CallbackId id, const void* parameters) {
