@@ -118,6 +118,16 @@ def test_cuda_12s_cupti_is_switched_off_only_by_a_thread_that_has_the_gpu_to_its
     assert trace(program, GPULAB_DURATION="300ms", STANDIN_VERSION=26).stdout == f"{switched_off}\n"
 
 
+def test_cupti_is_let_go_after_a_window_in_which_the_program_was_idle(trace):
+    program = f"""{HELPERS}
+        time.sleep(0.7)
+        assert cuda.calls_of("cuptiActivityDisable") == 0
+        until(finalisations)
+    """
+
+    assert trace(program, GPULAB_DURATION="200ms").count("kernels") == 0
+
+
 @pytest.mark.parametrize("variables", [{}, {"GPULAB_DURATION": "200ms"}])
 def test_no_buffer_is_asked_back_while_cuda_starts(trace, variables):
     program = f"""{HELPERS}

@@ -216,6 +216,12 @@ def test_a_file_holds_the_window_open(trace):
     assert run.column("SELECT name FROM devices") == ["Stand-in GPU"]
 
 
+def keep_what_was_requested(run):
+    for path in run.folder.iterdir():
+        if "-requested-" not in path.name:
+            path.unlink()
+
+
 def test_a_request_waits_for_a_first_call_that_outlasts_it(trace):
     run = trace(
         """
@@ -230,9 +236,7 @@ def test_a_request_waits_for_a_first_call_that_outlasts_it(trace):
     """,
         GPULAB_CAPTURE="request",
     )
-    for path in run.folder.iterdir():
-        if "-requested-" not in path.name:
-            path.unlink()
+    keep_what_was_requested(run)
 
     assert run.column(KERNELS) == ["held up"]
 
@@ -257,9 +261,7 @@ def test_a_request_gets_a_whole_trace_of_its_own_and_then_expires(trace):
         GPULAB_DELAY="1h",
         GPULAB_RUN="job/7",
     )
-    for path in run.folder.iterdir():
-        if "-requested-" not in path.name:
-            path.unlink()
+    keep_what_was_requested(run)
 
     assert set(run.column(KERNELS)) - {"waiting"} == {"inside"}
     assert run.column("SELECT capture FROM processes") == ["request"]
