@@ -75,7 +75,9 @@ def endurance(bench: Bench, plains: Mapping[str, Contender] | None = None) -> Re
     """Set each process beside its own first minute, after five, in time and in memory."""
     plains = plains or {name: bench.pytorch(*WORKLOADS[name]) for name in LONG_RUNNING}
     duty_cycle = {"GPULAB_DURATION": WINDOW, "GPULAB_EVERY": f"{PERIOD_SECONDS}s"}
-    modes = {"continuous": duty_cycle, "full trace": {}}
+    # A leak that comes with each window shows a hundred times sooner in these.
+    frequent = {"GPULAB_DURATION": "20ms", "GPULAB_EVERY": "100ms"}
+    modes = {"continuous": duty_cycle, "frequent windows": frequent, "full trace": {}}
     traced = {
         f"{name}, {mode}": bench.traced(plain, GPULAB_MAX_DISK="20MB", **settings)
         for name, plain in plains.items()

@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "contexts.h"
 #include "guest.h"
 #include "probes.h"
 
@@ -12,6 +13,7 @@ namespace {
 // CUPTI's buffer callbacks take no argument of ours.
 std::atomic<Collector*> the_collector{nullptr};
 
+// Kernels come first. The other way round, CUPTI 13.0 leaks far more often when it is switched on.
 constexpr CUpti_ActivityKind kWorkKinds[] = {
     CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMSET};
 // With this kind on, and buffers flushed now and then, CUPTI 13.0 and 13.1 make the GPU fault in
@@ -19,7 +21,7 @@ constexpr CUpti_ActivityKind kWorkKinds[] = {
 // several GPUs and no graph.
 constexpr CUpti_ActivityKind kPeerCopies = CUPTI_ACTIVITY_KIND_MEMCPY2;
 
-// At each visit, the writer waits this long for a moment with no launch under way.
+// How long to wait, at each try, for a moment with no launch under way.
 constexpr std::chrono::milliseconds kPatience{50};
 
 // CUPTI_ACTIVITY_ATTR_PER_THREAD_ACTIVITY_BUFFER, which older headers lack.
@@ -95,29 +97,31 @@ void Collector::stop_on_failure(Change change) {
   }
 }
 
-void Collector::attach_early_if_needed() {
-  if (!attaches_at_start_) return;
-  const auto held = hold();
-  if (state_ == State::kDetached && !cupti_.cuptiSubscribe(&subscriber_, callback, nullptr))
-    cupti_.cuptiUnsubscribe(subscriber_);
-}
-
-void Collector::listen() {
+void Collector::start() {
   const auto held = hold();
   stop_on_failure([&] {
-    if (state_ == State::kDetached) subscribe();
+    if (state_ == State::kDetached && capture_ == Capture::kProfilerApi) subscribe();
+    if (window_.serial()) switch_on();
   });
+  if (state_ != State::kDetached || !attaches_at_start_) return;
+  // This leaves CUPTI free for another profiler.
+  if (!cupti_.cuptiSubscribe(&subscriber_, callback, nullptr)) cupti_.cuptiUnsubscribe(subscriber_);
 }
 
 bool Collector::trace() {
+  // If CUPTI attaches just as a context is completed, that context's first kernel crashes in it.
+  // The wait comes before the mutex, which start() takes inside cuInit.
+  if (state_ == State::kDetached) await_primary_contexts();
   const auto held = hold();
   const bool attaches = state_ == State::kDetached;
-  stop_on_failure([&] {
-    disable_wanted_ = detach_wanted_ = false;
-    if (state_ == State::kDetached) subscribe();
-    if (state_ == State::kListening) enable_activity();
-  });
+  stop_on_failure([&] { switch_on(); });
   return attaches;
+}
+
+void Collector::switch_on() {
+  disable_wanted_ = detach_wanted_ = false;
+  if (state_ == State::kDetached) subscribe();
+  if (state_ == State::kListening) enable_activity();
 }
 
 bool Collector::collect() {
@@ -199,6 +203,9 @@ void Collector::subscribe() {
 }
 
 void Collector::enable_activity() {
+  // The window opens even if no gap comes.
+  std::unique_lock<LaunchGate> no_launches;
+  if (cupti_.leaks_when_switched()) no_launches = {gate_, kPatience};
   state_ = State::kTracing;
   cupti_.cuptiActivityEnable(CUPTI_ACTIVITY_KIND_DEVICE);  // only names are lost without it
   for (const CUpti_ActivityKind kind : kWorkKinds)
@@ -302,8 +309,7 @@ inline void Collector::on_driver_call(CUpti_CallbackId id, const CUpti_CallbackD
   if (api.uses_graph) on_graph();
   // A full trace has no end of a window, at which CUPTI would be switched off or detached.
   if (capture_ != Capture::kAll) {
-    if (api.kind == SiteKind::kLaunch || api.kind == SiteKind::kLoad)
-      has_ended ? gate_.leave() : gate_.enter();
+    if (api.passes_gate) has_ended ? gate_.leave() : gate_.enter();
     if (api.kind == SiteKind::kLaunch || api.kind == SiteKind::kSync)
       detacher_.note_call(id, call, api.kind == SiteKind::kLaunch);
   }

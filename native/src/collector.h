@@ -27,12 +27,9 @@ class Collector {
   // Loads CUPTI, or throws.
   Collector(const Settings& settings, Recorder& recorder, Window& window);
 
-  // For the start of CUDA. CUPTI is left free for another profiler.
-  void attach_early_if_needed();
-
   // A failure in either is reported, and is final.
-  void listen();  // for cudaProfilerStart
-  bool trace();   // true if it had to attach
+  void start();  // inside cuInit
+  bool trace();  // for a later window. True if it had to attach
 
   // The writer's regular visit: collects finished work, and switches CUPTI off if no window needs
   // it. True while a closed window's work is still awaited.
@@ -55,6 +52,7 @@ class Collector {
   template <typename Change>
   void stop_on_failure(Change change);
   void flush(uint32_t flags);
+  void switch_on();
   void subscribe();
   void enable_activity();
   void disable_activity();
@@ -88,7 +86,7 @@ class Collector {
   std::vector<Api> apis_;  // by callback ID
 
   std::mutex mutex_;
-  State state_ = State::kDetached;
+  std::atomic<State> state_{State::kDetached};  // changed under the mutex
   CUpti_SubscriberHandle subscriber_ = nullptr;
   bool asked_for_devices_ = false;
   uint64_t awaited_ = 0;  // an answer of Window::finished()

@@ -33,6 +33,7 @@ constexpr uint32_t kCupti12_4 = 22;
 constexpr uint32_t kCupti12_6 = 24;
 constexpr uint32_t kCupti12_9 = 27;
 constexpr uint32_t kCupti13_0_0 = 130000;
+constexpr uint32_t kCupti13_5 = 130500;
 constexpr uint32_t kCupti14_0 = 140000;
 
 struct CuptiLibrary {
@@ -41,6 +42,11 @@ struct CuptiLibrary {
 
   // Throws unless the result is a success.
   void check(CUptiResult result, const char* action) const;
+
+  // Switched on or off in the middle of a copy, CUPTI 13.0 can leave a slot in its buffer on the
+  // GPU unfilled. From then on it reuses no buffer. 12.9 and 13.5 are sound; those between are
+  // untried.
+  bool leaks_when_switched() const { return version >= kCupti13_0_0 && version < kCupti13_5; }
 
   std::string path;
   uint32_t version = 0;

@@ -38,6 +38,12 @@ constexpr std::pair<const char*, SiteKind> kHooks[] = {
     {"cuGraphExecUpdate*", SiteKind::kLoad}};
 constexpr uint32_t kCallbackIdsToTry = CUPTI_DRIVER_TRACE_CBID_SIZE + 512;
 
+// A copy can wait for the GPU for long and so keep CUPTI on. It counts only where it must.
+bool passes_gate(SiteKind kind, const CuptiLibrary& cupti) {
+  if (kind == SiteKind::kCopy || kind == SiteKind::kMemset) return cupti.leaks_when_switched();
+  return kind == SiteKind::kLaunch || kind == SiteKind::kLoad;
+}
+
 }  // namespace
 
 std::vector<Api> find_apis(const CuptiLibrary& cupti, Capture capture) {
@@ -51,6 +57,7 @@ std::vector<Api> find_apis(const CuptiLibrary& cupti, Capture capture) {
     }
     for (const char* pattern : kSignsOfAGraph)
       apis[id].uses_graph |= fnmatch(pattern, name, 0) == 0;
+    apis[id].passes_gate = passes_gate(apis[id].kind, cupti);
   }
   // Some libraries call these in a loop, so they are hooked only on request.
   if (capture == Capture::kProfilerApi) {

@@ -17,6 +17,7 @@ struct Api {
   SiteKind kind = SiteKind::kNone;
   Control control = Control::kNone;
   bool uses_graph = false;
+  bool passes_gate = false;  // see LaunchGate
 
   bool is_hooked() const {
     return kind != SiteKind::kNone || control != Control::kNone || uses_graph;

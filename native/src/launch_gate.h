@@ -1,7 +1,9 @@
 // Keeps launches, and the loading of kernels, out for the moment in which CUPTI is switched off.
 //
 // A thread that is inside a launch at that moment may never get a kernel record again. CUPTI 12.8,
-// 13.0 and 13.5 all do that to a context that was created while they were on.
+// 13.0 and 13.5 all do that to a context that was created while they were on. With a CUPTI that
+// leaks_when_switched(), copies and memsets count as launches, and the gate serves switching on
+// too.
 #pragma once
 
 #include <unistd.h>

@@ -115,9 +115,7 @@ void Tracer::start_cuda() {
   } catch (const std::exception& error) {
     return report_problem(recorder_, error.what());
   }
-  if (settings_.capture == Capture::kProfilerApi) collector_.load()->listen();
-  if (window_.serial()) collector_.load()->trace();
-  collector_.load()->attach_early_if_needed();
+  collector_.load()->start();
   // Handlers run in reverse order, and ours must run while CUPTI is still whole.
   atexit(at_exit);
 }

@@ -164,6 +164,58 @@ def test_a_thread_that_launches_as_cupti_is_switched_off_is_traced_in_the_next_w
     assert run.column("SELECT name FROM kernels ORDER BY start_ns") == ["first", "second"]
 
 
+@pytest.mark.parametrize(("version", "waits"), [(130001, True), (130400, True), (130500, False)])
+def test_a_cupti_that_would_leak_is_not_switched_off_in_the_middle_of_a_copy(trace, version, waits):
+    program = """
+        cuda.init(); cuda.profiler(1); cuda.launch("first", 300_000_000); cuda.profiler(0)
+        cuda.slow_copy()
+        while cuda.is_tracing():
+            time.sleep(0.01)
+        print(cuda.calls_of("switched inside a call") == 0)
+    """
+
+    run = trace(program, GPULAB_CAPTURE="profiler-api", STANDIN_VERSION=version)
+
+    assert run.stdout == f"{waits}\n"
+
+
+def test_a_copy_waits_while_a_cupti_that_would_leak_is_switched_on(trace):
+    program = """
+        cuda.init()
+        copier = threading.Timer(0.2, cuda.slow_copy); copier.start()
+        cuda.profiler(1); copier.join()
+        print(cuda.calls_of("switched inside a call"))
+    """
+
+    assert trace(program, GPULAB_CAPTURE="profiler-api", STANDIN_ENABLE_US=700_000).stdout == "0\n"
+
+
+def test_a_window_opens_though_another_thread_stays_inside_a_copy(trace):
+    program = """
+        cuda.init()
+        copier = threading.Thread(target=cuda.slow_copy); copier.start()
+        time.sleep(0.1); cuda.profiler(1); cuda.launch("inside")
+        print(copier.is_alive()); cuda.sync()
+    """
+
+    run = trace(program, GPULAB_CAPTURE="profiler-api")
+
+    assert (run.stdout, run.column("SELECT name FROM kernels")) == ("True\n", ["inside"])
+
+
+@pytest.mark.parametrize(
+    "variables", [{"GPULAB_DELAY": "300ms"}, {"GPULAB_CAPTURE": "nvtx:window"}]
+)
+def test_cupti_is_not_attached_while_a_context_is_being_created(trace, variables):
+    program = f"""{HELPERS}
+        threading.Timer(0.3, cuda.push, ["window"]).start()
+        cuda.create_context(); time.sleep(0.3)
+        until(cuda.is_tracing); cuda.launch("inside"); cuda.sync()
+    """
+
+    assert trace(program, **variables).count("kernels WHERE name = 'inside'") == 1
+
+
 def test_cupti_is_switched_off_under_a_thread_that_is_always_inside_a_launch(trace):
     program = """
         cuda.init(); cuda.launch("first")

@@ -11,6 +11,7 @@
 // record of one named "incomplete" cannot be read. One named "untraced" gets no record. One named
 // "held up" takes long to launch, and one named "told late" is slow between getting its ID and its
 // first callback. CUDA takes STANDIN_STARTING_US to start, and switching off STANDIN_DISABLE_US.
+// Switching kernels on takes STANDIN_ENABLE_US.
 
 #include <time.h>
 #include <unistd.h>
@@ -285,6 +286,7 @@ CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain, uint32_t id, const char**
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle*, CUpti_CallbackFunc callback, void*) {
   ENTER;
   if (s.callback) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  if (standin_is_creating_context) abort();  // the real one crashes later, and only now and then
   s.callback = callback;
   standin_observer = observe;
   return CUPTI_SUCCESS;
@@ -357,7 +359,9 @@ static void announce_device() {
 }
 
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
+  if (kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) usleep(setting("STANDIN_ENABLE_US", 0));
   ENTER;
+  s.counts["switched inside a call"] += !s.launching.empty();
   const bool is_new = s.enabled.insert(kind).second;
   if (is_new && kind == CUPTI_ACTIVITY_KIND_DEVICE && standin_is_starting) announce_device();
   return CUPTI_SUCCESS;
@@ -373,6 +377,7 @@ CUptiResult cuptiActivityEnableAndDump(CUpti_ActivityKind kind) {
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
   if (kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) usleep(setting("STANDIN_DISABLE_US", 0));
   ENTER;
+  s.counts["switched inside a call"] += !s.launching.empty();
   s.enabled.erase(kind);
   if (kind != CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) return CUPTI_SUCCESS;
   // The real ones deadlock only if the program is loading a kernel just then.

@@ -28,7 +28,7 @@ const char* kept(const char* name) {
 extern "C" {
 std::atomic<void (*)(const Call&)> standin_observer{nullptr};
 
-std::atomic<bool> standin_is_starting;
+std::atomic<bool> standin_is_starting, standin_is_creating_context;
 
 void standin_init() {
   const char* path = getenv("CUDA_INJECTION64_PATH");
@@ -39,6 +39,18 @@ void standin_init() {
   if (reinterpret_cast<int (*)()>(dlsym(tool, "InitializeInjection"))() != 1) abort();
   if (const char* time = getenv("STANDIN_STARTING_US")) usleep(atoi(time));
   standin_is_starting = false;
+}
+
+void standin_create_context() {
+  standin_is_creating_context = true;
+  usleep(900'000);
+  standin_is_creating_context = false;
+}
+
+// Of two GPUs, the second is the one that gets a context.
+CUresult cuDevicePrimaryCtxGetState(CUdevice gpu, unsigned*, int*) {
+  while (standin_is_starting || (gpu == 1 && standin_is_creating_context)) usleep(1000);
+  return gpu < 2 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 void standin_launch(const char* name, uint64_t gpu_ns) {
@@ -75,6 +87,10 @@ void standin_copy(int kind, int from, int to, uint64_t bytes) {
         1000,
         bytes,
         {uint8_t(kind), uint8_t(from), uint8_t(to)}});
+}
+
+void standin_slow_copy() {
+  make({CUPTI_DRIVER_TRACE_CBID_cuMemcpyAsync, CUPTI_ACTIVITY_KIND_MEMCPY, "held up"});
 }
 
 void standin_memset(uint64_t bytes) {

@@ -20,15 +20,17 @@ struct Call {
 
 extern "C" {
 extern std::atomic<void (*)(const Call&)> standin_observer;
-extern std::atomic<bool> standin_is_starting;
+extern std::atomic<bool> standin_is_starting, standin_is_creating_context;
 
 void standin_init();
+void standin_create_context();
 void standin_launch(const char* name, uint64_t gpu_ns);
 void standin_launch_on(int stream, int context, bool is_extended);
 void standin_begin_capture();
 void standin_failed_launch();
 void standin_graph(const char* name, int kernels);
 void standin_copy(int kind, int from, int to, uint64_t bytes);
+void standin_slow_copy();
 void standin_memset(uint64_t bytes);
 void standin_capture(int place);
 void standin_free(uint64_t ns);

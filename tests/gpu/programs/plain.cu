@@ -2,13 +2,15 @@
 //   plain copies        one of each kind of work
 //   plain profiler      100 kernels between cudaProfilerStart and Stop, and 200 outside
 //   plain busy MS       keeps the queue full of kernels of MS milliseconds, and never ends
-//   plain threads N     N threads launch and wait for ten seconds, each on a stream of its own
+//   plain threads N S   N threads launch and wait for S seconds, each on a stream of its own
 //   plain training S    for S seconds, two threads launch in turns, while others poll and pin
 //   plain loading N     for five seconds, each launch of N threads has to load its kernel first
 //   plain peer          for five seconds, a kernel waits for later ones. Fails if it waits in vain
+//   plain serving       uploads, replays a graph and downloads. Fails if its memory keeps growing
 //   plain rare-graph    replays a graph at its start, and then not for four seconds
 
 #include <cuda_profiler_api.h>
+#include <sys/resource.h>
 
 #include <atomic>
 #include <chrono>
@@ -71,11 +73,11 @@ void launch_and_wait(cudaStream_t stream) {
   if (cudaStreamSynchronize(stream) || cudaGetLastError()) abort();
 }
 
-void threads(int count) {
+void threads(int count, int seconds) {
   std::vector<std::thread> workers;
   for (int i = 0; i < count; ++i) {
     const cudaStream_t stream = new_stream();
-    workers.emplace_back([=] { repeat_for(10, [=] { launch_and_wait(stream); }); });
+    workers.emplace_back([=] { repeat_for(seconds, [=] { launch_and_wait(stream); }); });
   }
   for (std::thread& worker : workers) worker.join();
 }
@@ -162,14 +164,42 @@ void rare_graph() {
   repeat_for(2, [=] { cudaGraphLaunch(replay, stream), launch_and_wait(stream); });
 }
 
+void serving() {
+  const cudaStream_t stream = new_stream();
+  char pageable[64], *pinned, *device;
+  cudaMallocHost(&pinned, 64);
+  cudaMalloc(&device, 128);
+  cudaGraph_t graph;
+  cudaGraphExec_t replay;
+  cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
+  cudaMemsetAsync(device + 64, 0, 64, stream);
+  launch_several(500, stream);
+  cudaMemcpyAsync(device, device + 64, 64, cudaMemcpyDeviceToDevice, stream);
+  cudaStreamEndCapture(stream, &graph);
+  if (cudaGraphInstantiate(&replay, graph, 0)) abort();
+  const auto most_kilobytes_after = [&](int requests) {
+    while (requests--) {
+      cudaMemcpyAsync(device, pinned, 64, cudaMemcpyHostToDevice, stream);
+      cudaGraphLaunch(replay, stream);
+      if (cudaMemcpyAsync(pageable, device, 64, cudaMemcpyDeviceToHost, stream)) abort();
+    }
+    rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss;
+  };
+  const long warm = most_kilobytes_after(2000), growth = most_kilobytes_after(6000) - warm;
+  if (growth > 15'000) fprintf(stderr, "grew by %ld kB\n", growth), exit(1);
+}
+
 int main(int, char** arguments) {
   const std::string mode = arguments[1];
   if (mode == "copies") copies();
   if (mode == "profiler") profiler();
-  if (mode == "threads") threads(atoi(arguments[2]));
+  if (mode == "threads") threads(atoi(arguments[2]), atoi(arguments[3]));
   if (mode == "training") training(atoi(arguments[2]));
   if (mode == "loading") loading(atoi(arguments[2]));
   if (mode == "peer") peer();
+  if (mode == "serving") serving();
   if (mode == "rare-graph") rare_graph();
   if (mode == "busy") {
     cudaFree(nullptr);
