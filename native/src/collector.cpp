@@ -108,14 +108,25 @@ void Collector::start() {
   if (!cupti_.cuptiSubscribe(&subscriber_, callback, nullptr)) cupti_.cuptiUnsubscribe(subscriber_);
 }
 
-bool Collector::trace() {
-  // If CUPTI attaches just as a context is completed, that context's first kernel crashes in it.
-  // The wait comes before the mutex, which start() takes inside cuInit.
+// If CUPTI attaches just as a context is completed, that context's first kernel crashes in it. The
+// wait comes before the mutex, which start() takes inside cuInit.
+std::unique_lock<std::mutex> Collector::hold_to_attach() {
   if (state_ == State::kDetached) await_primary_contexts();
-  const auto held = hold();
+  return hold();
+}
+
+bool Collector::trace() {
+  const auto held = hold_to_attach();
   const bool attaches = state_ == State::kDetached;
   stop_on_failure([&] { switch_on(); });
   return attaches;
+}
+
+// Switching on can take a while, and what other threads launch meanwhile must not be in the window.
+void Collector::open_window() {
+  const auto held = hold_to_attach();
+  stop_on_failure([&] { switch_on(); });
+  window_.open();
 }
 
 void Collector::switch_on() {
@@ -340,8 +351,7 @@ void Collector::on_control(Control control) {
   const bool start = control == Control::kProfilerStart;
   if (profiler_started_.exchange(start) == start) return;
   if (start) {
-    window_.open();
-    trace();
+    open_window();
   } else {
     window_.close();
   }

@@ -27,9 +27,10 @@ class Collector {
   // Loads CUPTI, or throws.
   Collector(const Settings& settings, Recorder& recorder, Window& window);
 
-  // A failure in either is reported, and is final.
-  void start();  // inside cuInit
-  bool trace();  // for a later window. True if it had to attach
+  // A failure in any of these is reported, and is final.
+  void start();        // inside cuInit
+  bool trace();        // for a window that the writer opens. True if it had to attach
+  void open_window();  // for one that the program opens
 
   // The writer's regular visit: collects finished work, and switches CUPTI off if no window needs
   // it. True while a closed window's work is still awaited.
@@ -49,6 +50,7 @@ class Collector {
 
   static Disabling when_to_disable(uint32_t version, bool attaches_at_start);
   std::unique_lock<std::mutex> hold();
+  std::unique_lock<std::mutex> hold_to_attach();
   template <typename Change>
   void stop_on_failure(Change change);
   void flush(uint32_t flags);

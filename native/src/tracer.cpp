@@ -120,12 +120,17 @@ void Tracer::start_cuda() {
   atexit(at_exit);
 }
 
+void Tracer::open_window() {
+  if (Collector* collector = collector_) return collector->open_window();
+  window_.open();
+  if (Collector* collector = collector_) collector->trace();  // CUDA has started meanwhile
+}
+
 uint64_t Tracer::begin_range(std::string_view domain, std::string_view name) {
   uint64_t range = ++ranges_ & kRangeNumber;
   if (settings_.capture == Capture::kNvtxRange && name == settings_.capture_range) {
     range |= kHoldsWindowOpen;
-    window_.open();
-    if (Collector* collector = collector_) collector->trace();
+    open_window();
   }
   if (supervisor_.begin_step(name)) range |= kIsStep;
   const uint64_t window = window_.serial();

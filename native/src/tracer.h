@@ -38,6 +38,7 @@ class Tracer {
   static void after_fork_in_child();
   static void at_exit();
 
+  void open_window();
   void keep_window(bool open);
   std::chrono::nanoseconds follow_schedule();
   void follow_file();

@@ -100,6 +100,7 @@ def test_cuda_12s_cupti_stays_on_between_windows_where_gpus_may_wait_for_each_ot
     [
         ("cuda.graph('node', 2); cuda.launch_on(77)", True),
         ("in_a_thread(cuda.launch, 'backward')", True),
+        ("threading.Timer(1.1, cuda.slow_copy).start()", True),
         ("threading.Timer(0.1, cuda.sync).start(); cuda.launch('held up')", False),
         ("threading.Timer(1.1, cuda.load).start()", False),
     ],
@@ -164,11 +165,14 @@ def test_a_thread_that_launches_as_cupti_is_switched_off_is_traced_in_the_next_w
     assert run.column("SELECT name FROM kernels ORDER BY start_ns") == ["first", "second"]
 
 
-@pytest.mark.parametrize(("version", "waits"), [(130001, True), (130400, True), (130500, False)])
-def test_a_cupti_that_would_leak_is_not_switched_off_in_the_middle_of_a_copy(trace, version, waits):
-    program = """
+@pytest.mark.parametrize(
+    ("call", "version", "waits"),
+    [("slow_copy", 130001, True), ("slow_memset", 130400, True), ("slow_copy", 130500, False)],
+)
+def test_a_cupti_that_would_leak_is_not_switched_off_inside_a_copy(trace, call, version, waits):
+    program = f"""
         cuda.init(); cuda.profiler(1); cuda.launch("first", 300_000_000); cuda.profiler(0)
-        cuda.slow_copy()
+        cuda.{call}()
         while cuda.is_tracing():
             time.sleep(0.01)
         print(cuda.calls_of("switched inside a call") == 0)
@@ -201,6 +205,21 @@ def test_a_window_opens_though_another_thread_stays_inside_a_copy(trace):
     run = trace(program, GPULAB_CAPTURE="profiler-api")
 
     assert (run.stdout, run.column("SELECT name FROM kernels")) == ("True\n", ["inside"])
+
+
+@pytest.mark.parametrize(
+    ("capture", "opening"), [("profiler-api", "profiler(1)"), ("nvtx:window", "push('window')")]
+)
+def test_what_is_launched_while_cupti_is_switched_on_is_not_in_the_window(trace, capture, opening):
+    program = f"""
+        cuda.init()
+        threading.Timer(0.2, cuda.launch, ["too early"]).start()
+        cuda.{opening}; cuda.launch("inside"); cuda.sync()
+    """
+
+    run = trace(program, GPULAB_CAPTURE=capture, STANDIN_ENABLE_US=900_000, STANDIN_VERSION=130500)
+
+    assert run.count("calls WHERE kind = 'launch'") == run.count("kernels") == 1
 
 
 @pytest.mark.parametrize(

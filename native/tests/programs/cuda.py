@@ -11,6 +11,7 @@ free = driver.standin_free  # takes this many nanoseconds
 poll = driver.standin_poll  # and so does this
 load = driver.standin_load  # is slow, as a launch named "held up" is
 slow_copy = driver.standin_slow_copy  # so are these
+slow_memset = driver.standin_slow_memset
 create_context = driver.standin_create_context
 begin_capture = driver.standin_begin_capture
 profiler = driver.standin_profiler

@@ -93,6 +93,10 @@ void standin_slow_copy() {
   make({CUPTI_DRIVER_TRACE_CBID_cuMemcpyAsync, CUPTI_ACTIVITY_KIND_MEMCPY, "held up"});
 }
 
+void standin_slow_memset() {
+  make({CUPTI_DRIVER_TRACE_CBID_cuMemsetD8_v2, CUPTI_ACTIVITY_KIND_MEMSET, "held up"});
+}
+
 void standin_memset(uint64_t bytes) {
   make({CUPTI_DRIVER_TRACE_CBID_cuMemsetD8_v2, CUPTI_ACTIVITY_KIND_MEMSET, "", 1, 1000, bytes});
 }

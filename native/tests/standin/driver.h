@@ -31,6 +31,7 @@ void standin_failed_launch();
 void standin_graph(const char* name, int kernels);
 void standin_copy(int kind, int from, int to, uint64_t bytes);
 void standin_slow_copy();
+void standin_slow_memset();
 void standin_memset(uint64_t bytes);
 void standin_capture(int place);
 void standin_free(uint64_t ns);

@@ -10,12 +10,13 @@
 //   plain rare-graph    replays a graph at its start, and then not for four seconds
 
 #include <cuda_profiler_api.h>
-#include <sys/resource.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <string>
 #include <thread>
 #include <vector>
@@ -177,17 +178,17 @@ void serving() {
   cudaMemcpyAsync(device, device + 64, 64, cudaMemcpyDeviceToDevice, stream);
   cudaStreamEndCapture(stream, &graph);
   if (cudaGraphInstantiate(&replay, graph, 0)) abort();
-  const auto most_kilobytes_after = [&](int requests) {
+  const auto kilobytes_after = [&](int requests) {
     while (requests--) {
       cudaMemcpyAsync(device, pinned, 64, cudaMemcpyHostToDevice, stream);
       cudaGraphLaunch(replay, stream);
       if (cudaMemcpyAsync(pageable, device, 64, cudaMemcpyDeviceToHost, stream)) abort();
     }
-    rusage usage;
-    getrusage(RUSAGE_SELF, &usage);
-    return usage.ru_maxrss;
+    long pages, resident;
+    if (!(std::ifstream("/proc/self/statm") >> pages >> resident)) abort();
+    return resident * getpagesize() / 1000;
   };
-  const long warm = most_kilobytes_after(2000), growth = most_kilobytes_after(6000) - warm;
+  const long warm = kilobytes_after(2000), growth = kilobytes_after(6000) - warm;
   if (growth > 15'000) fprintf(stderr, "grew by %ld kB\n", growth), exit(1);
 }
 
