@@ -190,7 +190,7 @@ def attachments(session):
 
 
 def test_a_duty_cycle_lets_go_of_cupti_in_a_program_with_one_thread(trace, plain):
-    assert attachments(trace(plain, "threads", "1", "10", **DUTY_CYCLE)) > 10
+    assert attachments(trace(plain, "threads", "1", **DUTY_CYCLE)) > 10
 
 
 @pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])
@@ -230,7 +230,7 @@ def test_a_graph_that_no_window_saw_outlives_detaching(trace, plain):
 @pytest.mark.parametrize(("delay", "attach"), [("", "late"), ("2s", "late"), ("2s", "start")])
 def test_a_duty_cycle_under_eight_launching_threads(trace, plain, delay, attach, cupti):
     settings = {"GPULAB_DELAY": delay, "GPULAB_ATTACH": attach, "GPULAB_CUPTI": cupti}
-    session = trace(plain, "threads", "8", "10", **DUTY_CYCLE, **settings)
+    session = trace(plain, "threads", "8", **DUTY_CYCLE, **settings)
 
     assert attachments(session) == 1
     without_kernel = "calls ANTI JOIN kernels USING (correlation) WHERE kind = 'launch'"
@@ -244,7 +244,7 @@ def test_threads_that_are_launching_at_the_first_windows_edges_keep_their_kernel
     trace, plain, delay, cupti
 ):
     """On a crowded GPU launches take long, and so most of these processes are caught in one."""
-    eight_at_once = ["sh", "-c", 'seq 8 | xargs -P8 -I{} "$0" threads 8 10', plain]
+    eight_at_once = ["sh", "-c", 'seq 8 | xargs -P8 -I{} "$0" threads 8', plain]
 
     session = trace(*eight_at_once, **DUTY_CYCLE, GPULAB_DELAY=delay, GPULAB_CUPTI=cupti)
 
@@ -256,12 +256,12 @@ def test_threads_that_are_launching_at_the_first_windows_edges_keep_their_kernel
 
 @pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])
 def test_a_first_window_may_open_while_the_program_creates_its_context(trace, plain, cupti):
-    """Only a few hundredths of a second are dangerous, so each process has another delay."""
-    each_delay = 'seq 50 20 1030 | xargs -P5 -I{} env GPULAB_DELAY={}ms "$0" threads 2 1'
+    """Only the last hundredths of a second are dangerous, so each process tries another moment."""
+    one_by_one = ["sh", "-c", 'seq 5 5 60 | xargs -n1 "$0" starting', plain]
 
-    session = trace("sh", "-c", each_delay, plain, GPULAB_CUPTI=cupti)
+    session = trace(*one_by_one, GPULAB_CAPTURE="nvtx:window", GPULAB_CUPTI=cupti)
 
-    assert count(session, "(SELECT DISTINCT process FROM kernels)") == 50
+    assert count(session, "kernels") == 12 * 10
 
 
 @pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])

@@ -2,14 +2,16 @@
 //   plain copies        one of each kind of work
 //   plain profiler      100 kernels between cudaProfilerStart and Stop, and 200 outside
 //   plain busy MS       keeps the queue full of kernels of MS milliseconds, and never ends
-//   plain threads N S   N threads launch and wait for S seconds, each on a stream of its own
+//   plain threads N     N threads launch and wait for ten seconds, each on a stream of its own
 //   plain training S    for S seconds, two threads launch in turns, while others poll and pin
 //   plain loading N     for five seconds, each launch of N threads has to load its kernel first
 //   plain peer          for five seconds, a kernel waits for later ones. Fails if it waits in vain
+//   plain starting MS   begins the range "window" some MS milliseconds before its context is ready
 //   plain serving       uploads, replays a graph and downloads. Fails if its memory keeps growing
 //   plain rare-graph    replays a graph at its start, and then not for four seconds
 
 #include <cuda_profiler_api.h>
+#include <nvtx3/nvToolsExt.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -74,11 +76,11 @@ void launch_and_wait(cudaStream_t stream) {
   if (cudaStreamSynchronize(stream) || cudaGetLastError()) abort();
 }
 
-void threads(int count, int seconds) {
+void threads(int count) {
   std::vector<std::thread> workers;
   for (int i = 0; i < count; ++i) {
     const cudaStream_t stream = new_stream();
-    workers.emplace_back([=] { repeat_for(seconds, [=] { launch_and_wait(stream); }); });
+    workers.emplace_back([=] { repeat_for(10, [=] { launch_and_wait(stream); }); });
   }
   for (std::thread& worker : workers) worker.join();
 }
@@ -165,6 +167,23 @@ void rare_graph() {
   repeat_for(2, [=] { cudaGraphLaunch(replay, stream), launch_and_wait(stream); });
 }
 
+void starting(int milliseconds) {
+  std::chrono::nanoseconds creation;
+  for (int rehearsal = 0; rehearsal < 2; ++rehearsal) {
+    const auto began = std::chrono::steady_clock::now();
+    cudaFree(nullptr);
+    creation = std::chrono::steady_clock::now() - began;
+    cudaDeviceReset();
+  }
+  std::thread opener([=] {
+    std::this_thread::sleep_for(creation - std::chrono::milliseconds(milliseconds));
+    nvtxRangeStartA("window");
+  });
+  cudaFree(nullptr);
+  opener.join();
+  launch_several(10);
+}
+
 void serving() {
   const cudaStream_t stream = new_stream();
   char pageable[64], *pinned, *device;
@@ -196,10 +215,11 @@ int main(int, char** arguments) {
   const std::string mode = arguments[1];
   if (mode == "copies") copies();
   if (mode == "profiler") profiler();
-  if (mode == "threads") threads(atoi(arguments[2]), atoi(arguments[3]));
+  if (mode == "threads") threads(atoi(arguments[2]));
   if (mode == "training") training(atoi(arguments[2]));
   if (mode == "loading") loading(atoi(arguments[2]));
   if (mode == "peer") peer();
+  if (mode == "starting") starting(atoi(arguments[2]));
   if (mode == "serving") serving();
   if (mode == "rare-graph") rare_graph();
   if (mode == "busy") {
