@@ -126,6 +126,10 @@ def record(places: Sequence[Traced], seconds: int, folder: Path) -> None:
     with stage("Checking that the tracer is loaded") as show:
         earlier = {file for place in places for file in place.await_files(show)}
     scheduled = [place for place in places if place.has_schedule]
+    if left := max((place.requested_seconds() for place in scheduled), default=0):
+        raise GpulabError(
+            "Another capture of this program is under way.", f"Try again in {left} s."
+        )
 
     def answers(place: Traced) -> list[TraceFile]:
         return [file for file in place.files() if file.is_requested and file not in earlier]
@@ -156,7 +160,7 @@ def record(places: Sequence[Traced], seconds: int, folder: Path) -> None:
             warn(
                 f"{place.host.name} is not in continuous mode, so this is all that it has recorded."
             )
-        files = answers(place) if place.has_schedule else place.files()
+        files = _of_newest_run(answers(place)) if place.has_schedule else place.files()
         download(place.host, place.cat, files, folder)
 
 
@@ -174,6 +178,14 @@ def report(folder: Path, manifest: Manifest, if_empty: str = TRACE_MORE) -> Summ
                 "\n".join(row["message"] for row in session.query("FROM warnings")),
             )
         return write_report(folder, manifest)
+
+
+def _of_newest_run(files: list[TraceFile]) -> list[TraceFile]:
+    """Jobs that were launched under one name all answer."""
+    runs = sorted({file.run for file in files})
+    if len(runs) > 1:
+        warn(f"{len(runs)} jobs of this name are running. This is the one that was launched last.")
+    return [file for file in files if file.run == runs[-1]]
 
 
 def _has_moved_on(files: list[TraceFile], earlier: set[TraceFile]) -> bool:

@@ -124,7 +124,9 @@ def _passes(manifest: Manifest) -> dict[str, PassState]:
 def _tracing(session: Session, steps: Steps) -> Tracing:
     (windows,) = session.query(
         "SELECT bool_or(capture = 'duty-cycle') AS sampled,"
-        " sum(captured_ns) / nullif(sum(observed_ns), 0) AS share"
+        # A requested trace knows nothing of the run around it.
+        " sum(captured_ns) / nullif(sum(if(capture = 'request', captured_ns, observed_ns)), 0)"
+        " AS share"
         " FROM processes WHERE cupti IS NOT NULL AND capture <> 'all'"
         " AND NOT EXISTS (FROM load)"  # all that a server did under its load was captured
     )

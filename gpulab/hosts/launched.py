@@ -19,11 +19,10 @@ KEEP_VARIABLES = (
 
 @dataclass
 class Node:
-    """One machine's share of a run. All of a run's machines see its folder."""
+    """One machine's share of the runs of one name. All of their machines see one folder."""
 
     agent: Agent
     name: str
-    run: str
     host_name: str
     has_schedule = True
     cat = ("cat",)
@@ -38,9 +37,12 @@ class Node:
     def request(self, seconds: int) -> None:
         self.agent.call(trace_folders.request, self.name, self.host_name, seconds)
 
+    def requested_seconds(self) -> int:
+        return self.agent.call(trace_folders.requested_seconds, self.name, self.host_name)
+
     def files(self) -> list[TraceFile]:
         found = trace_files(self.agent.call(trace_folders.files, self.name))
-        return [file for file in found if (file.run, file.host) == (self.run, self.host_name)]
+        return [file for file in found if file.host == self.host_name]
 
     def explain_silence(self, _guess: str, _advice: str) -> GpulabError:
         return GpulabError(
@@ -56,7 +58,7 @@ def checked(name: str) -> str:
 
 
 def find(agent: Agent, name: str) -> list[Node]:
-    """Return each machine that has run a program of this name, with its newest run."""
+    """Return each machine that has run a program of this name."""
     if name not in (known := agent.call(trace_folders.names)):
         guess = [suggest(name, known)] if known else []
         start = f'Start it with: {INVOKE} launch --name {name} --command "python train.py"'
@@ -68,5 +70,4 @@ def find(agent: Agent, name: str) -> list[Node]:
         raise GpulabError(
             f"{name} has not started CUDA yet, or has ended without it.", KEEP_VARIABLES
         )
-    newest = {file.host: file.run for file in sorted(files, key=lambda file: file.run)}
-    return [Node(agent, name, run, machine) for machine, run in sorted(newest.items())]
+    return [Node(agent, name, machine) for machine in sorted({file.host for file in files})]

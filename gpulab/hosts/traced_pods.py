@@ -35,7 +35,7 @@ class TracedPod:
         deadline = time.monotonic() + CUDA_SECONDS
         while True:
             if found := trace_files(self._delivered_files()):
-                self.request(0)
+                self.host_name = self._ask("host")
                 if own := [file for file in found if file.host == self.host_name]:
                     return own
             if self._tracer_message() or time.monotonic() > deadline:
@@ -44,7 +44,10 @@ class TracedPod:
             time.sleep(CUDA_POLL_SECONDS)
 
     def request(self, seconds: int) -> None:
-        self.host_name = "".join(output_of(self.host, delivery.COURIER, "request", str(seconds)))
+        self._ask("request", str(seconds))
+
+    def requested_seconds(self) -> int:
+        return int(self._ask("requested"))
 
     def files(self) -> list[TraceFile]:
         names = output_of(self.host, delivery.COURIER, "list")
@@ -55,6 +58,9 @@ class TracedPod:
             cause = f"The tracer in {self.host.name} gave up."
             return GpulabError(cause, "Put that right, and restart the pod.", said)
         return GpulabError(f"The program in {self.host.name} {guess}.", advice)
+
+    def _ask(self, *words: str) -> str:
+        return "".join(output_of(self.host, delivery.COURIER, *words))
 
     def _delivered_files(self) -> list[str]:
         try:

@@ -3,7 +3,9 @@
 //
 //   courier list              the files in $GPULAB_TRACE_DIR
 //   courier send NAME         one of them
-//   courier request SECONDS   ask the tracers here to record that long; prints the host's name
+//   courier host              the name of this host, as it stands in those files' names
+//   courier request SECONDS   ask the tracers here to record that long
+//   courier requested         for how many more seconds they have been asked to
 
 #include <dirent.h>
 #include <unistd.h>
@@ -39,19 +41,37 @@ int send(const char* folder, const char* name) {
   return ferror(file) || fflush(stdout) ? fail(name) : 0;
 }
 
-int request(const char* folder, int seconds) {
-  if (chdir(folder)) return fail(folder);
-  char host[65] = "", name[96], draft[96];
-  gethostname(host, sizeof host - 1);
-  snprintf(name, sizeof name, "request-%s", host);
-  snprintf(draft, sizeof draft, "request-%s.draft", host);
+const char* host_name() {
+  static char name[65];
+  gethostname(name, sizeof name - 1);
+  return name;
+}
+
+long long now_ms() {
   timespec now;
   clock_gettime(CLOCK_REALTIME, &now);
+  return now.tv_sec * 1000LL + now.tv_nsec / 1'000'000;
+}
+
+int request(const char* folder, int seconds) {
+  if (chdir(folder)) return fail(folder);
+  char name[96], draft[96];
+  snprintf(name, sizeof name, "request-%s", host_name());
+  snprintf(draft, sizeof draft, "request-%s.draft", host_name());
   FILE* file = fopen(draft, "w");
   if (!file) return fail(draft);
-  fprintf(file, "%lld\n", (now.tv_sec + seconds) * 1000LL + now.tv_nsec / 1'000'000);
-  if (fclose(file) || rename(draft, name)) return fail(name);
-  puts(host);
+  fprintf(file, "%lld\n", now_ms() + seconds * 1000LL);
+  return fclose(file) || rename(draft, name) ? fail(name) : 0;
+}
+
+int requested(const char* folder) {
+  if (chdir(folder)) return fail(folder);
+  char name[96], until_ms[24] = "";
+  snprintf(name, sizeof name, "request-%s", host_name());
+  FILE* file = fopen(name, "r");
+  const long long left_ms =
+      file && fgets(until_ms, sizeof until_ms, file) ? atoll(until_ms) - now_ms() : 0;
+  printf("%lld\n", left_ms > 0 ? (left_ms + 999) / 1000 : 0);
   return 0;
 }
 
@@ -63,6 +83,11 @@ int main(int count, char** words) {
   if (!strcmp(verb, "list") && count == 2) return list(folder);
   if (!strcmp(verb, "send") && count == 3) return send(folder, words[2]);
   if (!strcmp(verb, "request") && count == 3) return request(folder, atoi(words[2]));
-  fputs("usage: GPULAB_TRACE_DIR=FOLDER courier list | send NAME | request SECONDS\n", stderr);
+  if (!strcmp(verb, "requested") && count == 2) return requested(folder);
+  if (!strcmp(verb, "host") && count == 2) return puts(host_name()) < 0;
+  fputs(
+      "usage: GPULAB_TRACE_DIR=FOLDER courier list | send NAME | host | request SECONDS | "
+      "requested\n",
+      stderr);
   return 2;
 }

@@ -219,6 +219,11 @@ def test_a_running_job_gives_each_of_its_pods_once_though_they_share_a_folder(
     (request,) = disk.rglob(f"request-{name}")
     assert int(request.read_text()) <= time.time() * 1000
 
+    request.write_text(others := f"{time.time() * 1000 + 600_000:.0f}\n")
+    with pytest.raises(GpulabError, match="Another capture"):
+        capture(f"pod/{name}", "1")
+    assert request.read_text() == others
+
 
 def test_capture_repeats_why_a_tracer_gave_up(bed, gpu, payload, tmp_path):
     own = [{"name": "GPULAB_EVERY", "value": "daily"}]

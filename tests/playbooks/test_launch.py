@@ -1,8 +1,10 @@
 """`launch` and `capture`, on this machine and over SSH: the real tracer on a stand-in GPU."""
 
+import contextlib
 import shlex
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -56,8 +58,51 @@ def test_every_rank_is_captured_and_the_job_runs_on(gpu, tmp_path, request, over
     assert job.returncode == 7
     assert (summary["steps"]["basis"], summary["steps"]["kernels"]) == ("step", 3)
     assert summary["top_lines"] and summary["tracing"]["lost_records"] == 0
+    assert summary["tracing"]["captured_share"] == 1
     ranks = "SELECT DISTINCT rank FROM kernels JOIN processes USING (process) ORDER BY 1"
     assert column(open_session(tmp_path / "out"), ranks) == [0, 1]
+
+
+@contextlib.contextmanager
+def running(folder, kernel):
+    source = JOB.replace("STOP", "''").replace("forward", kernel)
+    (folder / "job.py").write_text(source)
+    argv = [*INVOKE, "launch", f"--command={shlex.join([sys.executable, str(folder / 'job.py')])}"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE) as job:
+        try:
+            job.stdout.readline()
+            yield
+        finally:
+            job.kill()
+
+
+def test_of_jobs_with_one_name_the_newest_that_still_runs_is_captured(gpu, tmp_path):
+    def capture(out):
+        done = invoke("capture", "job", "--seconds=1", f"--out={out}")
+        names = column(open_session(out), "SELECT DISTINCT name FROM kernels WHERE name LIKE 'of%'")
+        return names, "2 jobs of this name" in done.stderr
+
+    with running(tmp_path, "of the first"):
+        with running(tmp_path, "of the second"):
+            assert capture(tmp_path / "both") == (["of the second"], True)
+        assert capture(tmp_path / "one") == (["of the first"], False)
+
+
+def test_a_second_capture_leaves_the_first_alone(gpu, tmp_path):
+    argv = [*INVOKE, "capture", "job", "--seconds=600", f"--out={tmp_path / 'out'}"]
+
+    with running(tmp_path, "forward"), subprocess.Popen(argv) as first:
+        try:
+            while not list(gpu["GPULAB_HOME"].glob("launched/job/*-requested-*")):
+                assert first.poll() is None
+                time.sleep(0.1)
+            refusal = failure_of(invoke("capture", "job", "--seconds=1"))
+        finally:
+            first.kill()
+
+    assert "Another capture of this program is under way" in refusal
+    (request,) = gpu["GPULAB_HOME"].glob("launched/job/request-*")
+    assert int(request.read_text()) / 1000 > time.time() + 300
 
 
 def test_a_signal_reaches_the_job_itself(gpu):

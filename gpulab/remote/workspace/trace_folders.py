@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import time
+from pathlib import Path
 
-from gpulab.common.cache import home, private_folder, write_json
+from gpulab.common.cache import home, private_folder, read_or_empty, write_json
 
 
 def create(name: str) -> str:
@@ -21,5 +23,14 @@ def files(name: str) -> list[str]:
 
 def request(name: str, host_name: str, seconds: int) -> None:
     """Ask the tracers of one machine to record for so long. Others may share the folder."""
-    until_ms = round((time.time() + seconds) * 1000)
-    write_json(home() / "launched" / name / f"request-{host_name}", until_ms)
+    write_json(_request_file(name, host_name), int((time.time() + seconds) * 1000))
+
+
+def requested_seconds(name: str, host_name: str) -> int:
+    """Return what is left of the latest request."""
+    until_ms = int(read_or_empty(_request_file(name, host_name)) or 0)
+    return max(0, math.ceil(until_ms / 1000 - time.time()))
+
+
+def _request_file(name: str, host_name: str) -> Path:
+    return home() / "launched" / name / f"request-{host_name}"
