@@ -189,6 +189,22 @@ def attachments(session):
     return column(session, "SELECT count(DISTINCT correlation >> 33) FROM kernels")[0]
 
 
+def assert_launches_match_kernels(session, may_be_held_up):
+    """Attaching may hold up a launch of each thread, whose kernel then begins the first window."""
+    without_kernel = "calls ANTI JOIN kernels USING (process, correlation) WHERE kind = 'launch'"
+    assert column(session, f"SELECT (thread, count(*)) FROM {without_kernel} GROUP BY thread") == []
+    numbered = (
+        "SELECT *, rank() OVER (PARTITION BY process ORDER BY correlation) AS place FROM kernels"
+    )
+    places = column(
+        session, f"SELECT place FROM ({numbered}) ANTI JOIN calls USING (process, correlation)"
+    )
+    print("places of kernels without a launch:", places)
+    assert len(places) <= may_be_held_up and all(place < 200 for place in places)
+    launches = count(session, "calls WHERE kind = 'launch'")
+    assert count(session, "kernels") == launches + len(places)
+
+
 def test_a_duty_cycle_lets_go_of_cupti_in_a_program_with_one_thread(trace, plain):
     assert attachments(trace(plain, "threads", "1", **DUTY_CYCLE)) > 10
 
@@ -233,9 +249,7 @@ def test_a_duty_cycle_under_eight_launching_threads(trace, plain, delay, attach,
     session = trace(plain, "threads", "8", **DUTY_CYCLE, **settings)
 
     assert attachments(session) == 1
-    without_kernel = "calls ANTI JOIN kernels USING (correlation) WHERE kind = 'launch'"
-    assert column(session, f"SELECT (thread, count(*)) FROM {without_kernel} GROUP BY thread") == []
-    assert count(session, "kernels") == count(session, "calls WHERE kind = 'launch'")
+    assert_launches_match_kernels(session, may_be_held_up=8 if delay and attach == "late" else 0)
 
 
 @pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])
@@ -251,7 +265,7 @@ def test_threads_that_are_launching_at_the_first_windows_edges_keep_their_kernel
     assert (
         count(session, "(SELECT DISTINCT process, thread FROM calls WHERE kind = 'launch')") == 64
     )
-    assert count(session, "kernels") == count(session, "calls WHERE kind = 'launch'")
+    assert_launches_match_kernels(session, may_be_held_up=64 if delay else 0)
 
 
 @pytest.mark.parametrize("cupti", ["", *OTHER_CUPTIS])
