@@ -21,6 +21,18 @@ UNTIL = """
             while not condition():
                 cuda.launch("waiting"); cuda.sync(); time.sleep(0.002)
 """
+# The same with more helpers, after which it starts CUDA.
+STARTED = f"""{UNTIL}
+        def in_a_thread(call, *arguments):
+            thread = threading.Thread(target=call, args=arguments); thread.start(); thread.join()
+        def to_the_windows_end():
+            while cuda.is_tracing():
+                cuda.launch("inside"); time.sleep(0.002)
+            time.sleep(0.1)
+        def finalisations():
+            return cuda.calls_of("cuptiFinalize")
+        cuda.init()
+"""
 
 
 @dataclass(frozen=True)
