@@ -9,6 +9,7 @@ import time
 import pytest
 
 from gpulab import open_session
+from tests.support.forking import workload_python
 from tests.support.sessions import INVOKE, column, failure_of, invoke, result_of
 
 pytestmark = pytest.mark.linux
@@ -23,6 +24,7 @@ while not os.path.exists(STOP):
     cuda.sync(); time.sleep(0.01)
 raise SystemExit(7)
 """
+RANKS = "SELECT DISTINCT rank FROM kernels JOIN processes USING (process) ORDER BY 1"
 
 
 @pytest.fixture
@@ -59,8 +61,26 @@ def test_every_rank_is_captured_and_the_job_runs_on(gpu, tmp_path, request, over
     assert (summary["steps"]["basis"], summary["steps"]["kernels"]) == ("step", 3)
     assert summary["top_lines"] and summary["tracing"]["lost_records"] == 0
     assert summary["tracing"]["captured_share"] == 1
-    ranks = "SELECT DISTINCT rank FROM kernels JOIN processes USING (process) ORDER BY 1"
-    assert column(open_session(tmp_path / "out"), ranks) == [0, 1]
+    assert column(open_session(tmp_path / "out"), RANKS) == [0, 1]
+
+
+def test_every_rank_under_torchrun_is_captured(gpu, tmp_path):
+    (tmp_path / "job.py").write_text(JOB.replace("STOP", repr(str(tmp_path / "stop"))))
+    torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    argv = [*INVOKE, "launch", f"--command={workload_python()} {torchrun} {tmp_path / 'job.py'}"]
+
+    with subprocess.Popen(argv, stdout=subprocess.PIPE) as job:
+        try:
+            # Ranks may wait for each other, so each has attached as it started.
+            assert [job.stdout.readline() for _ in range(2)] == [b"attached 1\n"] * 2
+            result_of(
+                invoke("capture", "job", "--seconds=1", f"--out={tmp_path / 'out'}", "--json")
+            )
+            assert job.poll() is None
+        finally:
+            (tmp_path / "stop").touch()
+
+    assert column(open_session(tmp_path / "out"), RANKS) == [0, 1]
 
 
 @contextlib.contextmanager
